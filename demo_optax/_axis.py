@@ -1,0 +1,90 @@
+"""Collectives over an optional axis, the same under shard_map, pmap and vmap."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+AxisName = str | None
+
+# Named scopes that `traffic` and `plan` read back to label the branches of a step.
+BRANCH_SCOPE = "dx_branch_"
+
+
+def branch(name: str) -> Any:
+    return jax.named_scope(BRANCH_SCOPE + name)
+
+
+def size(axis_name: AxisName) -> int:
+    if axis_name is None:
+        return 1
+    try:
+        return lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(
+            f"axis_name {axis_name!r} is not a mapped axis here. Make this call inside a "
+            "shard_map, pmap or vmap over that axis, or wrap the optimizer in "
+            "demo_optax.distribute with the same axis_name."
+        ) from None
+
+
+def index(axis_name: AxisName) -> jax.Array:
+    return jnp.zeros((), jnp.int32) if axis_name is None else lax.axis_index(axis_name)
+
+
+def is_manual(axis_name: AxisName) -> bool:
+    return axis_name in jax.sharding.get_abstract_mesh().manual_axes
+
+
+def varying_axes(x: Any) -> frozenset[str]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def tracks_variance(axis_name: AxisName) -> bool:
+    """Whether types tell what differs along the axis, as under shard_map(check_vma=True)."""
+    return is_manual(axis_name) and axis_name in varying_axes(index(axis_name))
+
+
+def vary(tree: Any, *axis_names: AxisName) -> Any:
+    """Types every leaf as differing along the axes."""
+    tracked = [name for name in axis_names if tracks_variance(name)]
+
+    def cast(leaf: jax.Array) -> jax.Array:
+        missing = tuple(name for name in tracked if name not in varying_axes(leaf))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree)
+
+
+def require_local(grads: Any, axis_name: AxisName) -> None:
+    """Refuses an unbound axis, and gradients whose type shows an earlier all-reduce."""
+    size(axis_name)
+    if not tracks_variance(axis_name):
+        return
+    for path, leaf in jax.tree.leaves_with_path(grads):
+        if axis_name not in varying_axes(leaf):
+            raise ValueError(
+                f"grads{jax.tree_util.keystr(path)} was already summed over {axis_name!r}, so the "
+                "network has carried it in full. Inside shard_map, differentiate at "
+                f"demo_optax.local_params(params, opt_state, {axis_name!r}) and do not psum or "
+                "pmean the gradients."
+            )
+
+
+def mean(tree: Any, axis_name: AxisName) -> Any:
+    return tree if axis_name is None else lax.pmean(tree, axis_name)
+
+
+def all_gather(x: jax.Array, axis_name: AxisName) -> jax.Array:
+    """Stacks every worker's `x`. The result is typed as the same on all of them."""
+    if axis_name is None:
+        return x[None]
+    if tracks_variance(axis_name):
+        return lax.all_gather(vary(x, axis_name), axis_name, to="invarying")
+    return lax.all_gather(x, axis_name)
+
+
+def all_to_all(x: jax.Array, axis_name: AxisName) -> jax.Array:
+    """Sends row j to worker j, and returns the rows received, in worker order."""
+    return x if axis_name is None else lax.all_to_all(x, axis_name, 0, 0)

@@ -1,0 +1,91 @@
+"""Argument checks whose errors name the argument and the fix."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def number(name: str, value: Any, low: float, high: float = math.inf, ends: str = "[)") -> None:
+    """Checks that a number lies in an interval, whose brackets are `ends`."""
+    # inject_hyperparams passes arrays, which may be traced.
+    if isinstance(value, jax.Array | np.ndarray):
+        return
+    if not (
+        isinstance(value, numbers.Real)
+        and (low <= float(value) if ends[0] == "[" else low < float(value))
+        and (float(value) <= high if ends[1] == "]" else float(value) < high)
+    ):
+        raise ValueError(
+            f"{name} must be a number in {ends[0]}{low}, {high}{ends[1]}, got {value!r}."
+        )
+
+
+def rate(name: str, value: Any) -> None:
+    """Checks a schedule or a number that is not negative."""
+    if not callable(value):
+        number(name, value, 0)
+
+
+def bounds(low_name: str, low: Any, high_name: str, high: Any) -> None:
+    """Checks the two ends of a clip."""
+    number(low_name, low, 0)
+    number(high_name, high, 0, ends="(]")
+    if not isinstance(low, jax.Array) and not isinstance(high, jax.Array) and low > high:
+        raise ValueError(f"{low_name} must be at most {high_name}, got {low} and {high}.")
+
+
+def integer(name: str, value: Any, minimum: int = 1, why: str = "") -> None:
+    """Checks a whole number that may also arrive as an array."""
+    if isinstance(value, jax.Array):
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}{why}.")
+
+
+def static(name: str, value: Any) -> None:
+    """Checks that an argument which decides shapes is known while tracing."""
+    if isinstance(value, jax.Array):
+        raise ValueError(
+            f"{name} decides array shapes, so it must be a Python value, not an array. "
+            f"With optax.inject_hyperparams, list {name!r} in static_args."
+        )
+
+
+def size(name: str, value: Any) -> None:
+    """Checks a positive integer that decides shapes."""
+    static(name, value)
+    integer(name, value)
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> None:
+    static(name, value)
+    if value not in options:
+        raise ValueError(f"{name} must be one of {tuple(options)}, got {value!r}.")
+
+
+def floating(params: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} has dtype {dtype}, but only real floating "
+                "point leaves can be compressed. Cast it, split a complex leaf into its real and "
+                "imaginary parts, or keep it out of the optimizer's parameters."
+            )
+
+
+def mesh_axis(mesh: Any, axis_name: str) -> None:
+    if axis_name not in mesh.axis_names:
+        raise ValueError(
+            f"axis_name {axis_name!r} is not an axis of the mesh. Use one of {mesh.axis_names}."
+        )
+
+
+def has_params(optimizer: str, params: Any) -> None:
+    if params is None:
+        raise ValueError(f"{optimizer} needs the parameters: call update(grads, state, params).")

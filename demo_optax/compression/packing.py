@@ -1,0 +1,77 @@
+"""Packing unsigned integers of any width into bytes.
+
+The format is bit planes: n values are cut into 8 runs of n/8, and byte j of plane b holds bit b
+of the j-th value of each run. That needs only elementwise operations on contiguous slices.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def packed_size(count: int, bits: int) -> int:
+    return bits * -(-count // 8)
+
+
+def pack(codes: jax.Array, bits: int) -> jax.Array:
+    """From [rows, count] unsigned codes to [rows, packed_size] bytes."""
+    rows, count = codes.shape
+    runs = jnp.split(jnp.pad(codes, ((0, 0), (0, -count % 8)))[:, None], 8, axis=2)
+    plane = jnp.arange(bits, dtype=codes.dtype)[None, :, None]
+    shifted = (((run >> plane) & 1).astype(jnp.uint8) << i for i, run in enumerate(runs))
+    return functools.reduce(operator.or_, shifted).reshape(rows, packed_size(count, bits))
+
+
+def unpack(packed: jax.Array, bits: int, count: int) -> jax.Array:
+    """The inverse of `pack`, as uint8 for single bits and uint32 otherwise."""
+    dtype = jnp.uint8 if bits == 1 else jnp.uint32
+    run = jnp.arange(8, dtype=jnp.uint8)[None, :, None]
+    planes = jnp.split(packed[:, None], bits, axis=2)
+    shifted = (((plane >> run) & 1).astype(dtype) << b for b, plane in enumerate(planes))
+    return functools.reduce(operator.or_, shifted).reshape(len(packed), -1)[:, :count]
+
+
+def split(rows: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+    """Cuts [rows, sum(sizes)] into columns of the given sizes."""
+    return jnp.split(rows, np.cumsum(sizes)[:-1].tolist(), axis=1)
+
+
+def _by_width(shapes: Sequence[tuple[int, ...]], widths: Sequence[int]) -> dict[int, list[int]]:
+    groups: dict[int, list[int]] = {}
+    for position, (shape, bits) in enumerate(zip(shapes, widths, strict=True)):
+        if bits and math.prod(shape):
+            groups.setdefault(bits, []).append(position)
+    return groups
+
+
+def pack_fields(fields: Sequence[jax.Array], widths: Sequence[int]) -> jax.Array:
+    """One byte string for many uint32 arrays. Those of equal width are packed together."""
+    parts = [
+        pack(jnp.concatenate([fields[i].reshape(1, -1) for i in members], axis=1), bits)[0]
+        for bits, members in _by_width([field.shape for field in fields], widths).items()
+    ]
+    return jnp.concatenate(parts)
+
+
+def unpack_fields(
+    packed: jax.Array, shapes: Sequence[tuple[int, ...]], widths: Sequence[int]
+) -> list[jax.Array]:
+    """The inverse of `pack_fields` for each row of `packed`, keeping the row axis."""
+    groups = _by_width(shapes, widths)
+    sizes = {bits: [math.prod(shapes[i]) for i in members] for bits, members in groups.items()}
+    parts = split(packed, [packed_size(sum(sizes[bits]), bits) for bits in groups])
+    fields = {}
+    for (bits, members), part in zip(groups.items(), parts, strict=True):
+        codes = unpack(part, bits, sum(sizes[bits])).astype(jnp.uint32)
+        fields.update(zip(members, split(codes, sizes[bits]), strict=True))
+    return [
+        fields[i].reshape(len(packed), *shape)
+        if i in fields
+        else jnp.zeros((len(packed), *shape), jnp.uint32)
+        for i, shape in enumerate(shapes)
+    ]

@@ -1,0 +1,44 @@
+"""Turning each tile's kept values into unsigned codes of a few bits."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+VALUE_BITS = (32, 16, 8, 1)
+SCALE_BITS = 16
+
+_INT8_MAX = 127
+
+
+def _to_bfloat16_code(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)
+
+
+def _from_bfloat16_code(code: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(code << 16, jnp.float32)
+
+
+def encode(values: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
+    """Codes for [tiles, k] values, and for [tiles, 1] scales, or [tiles, 0] if none is needed."""
+    no_scale = jnp.zeros((len(values), 0), jnp.uint32)
+    if bits == 32:
+        return lax.bitcast_convert_type(values, jnp.uint32), no_scale
+    if bits == 16:
+        return _to_bfloat16_code(values), no_scale
+    if bits == 1:
+        # The mean magnitude is the scale with the least squared error.
+        scale = _to_bfloat16_code(jnp.abs(values).mean(axis=1, keepdims=True))
+        return (values >= 0).astype(jnp.uint32), scale
+    scale = _to_bfloat16_code(jnp.abs(values).max(axis=1, keepdims=True) / _INT8_MAX)
+    step = _from_bfloat16_code(scale)
+    levels = jnp.round(values / jnp.where(step > 0, step, 1)).clip(-_INT8_MAX, _INT8_MAX)
+    return (levels + _INT8_MAX).astype(jnp.uint32), scale
+
+
+def decode(codes: jax.Array, scale: jax.Array, bits: int) -> jax.Array:
+    if bits == 32:
+        return lax.bitcast_convert_type(codes, jnp.float32)
+    if bits == 16:
+        return _from_bfloat16_code(codes)
+    levels = codes.astype(jnp.float32)
+    return _from_bfloat16_code(scale) * (2 * levels - 1 if bits == 1 else levels - _INT8_MAX)

@@ -1,0 +1,1 @@
+"""Compressed averages across workers."""

@@ -1,0 +1,59 @@
+"""Plain averages of the workers' gradients, to put in front of a stock optimizer."""
+
+import optax
+
+from demo_optax import _axis, _checks, _trees
+from demo_optax.exchange import onebit
+
+
+def dense_mean(axis_name: str | None) -> optax.GradientTransformation:
+    """Averages the gradients exactly, with an all-reduce in their own dtype.
+
+    Use it for baselines, and for leaves that `optax.partition` routes to a stock optimizer.
+
+    Args:
+        axis_name: The axis of the workers, or None for one worker.
+
+    Returns:
+        An `optax.GradientTransformation`.
+
+    Examples:
+        >>> import optax, demo_optax as dx
+        >>> baseline = optax.chain(dx.dense_mean("dp"), optax.adamw(1e-3))
+    """
+
+    def average(updates: optax.Updates, _: optax.Params | None) -> optax.Updates:
+        _axis.require_local(updates, axis_name)
+        return _axis.mean(updates, axis_name)
+
+    return optax.stateless(average)
+
+
+def onebit_mean(axis_name: str | None) -> optax.GradientTransformation:
+    """Averages the gradients at one bit an entry, carrying the error over to later steps.
+
+    It suits SGD-like optimizers. Its noise would pollute Adam's variance: use `onebit_adam` there.
+
+    Args:
+        axis_name: The axis of the workers, or None for one worker.
+
+    Returns:
+        An `optax.GradientTransformation`.
+
+    Examples:
+        >>> import optax, demo_optax as dx
+        >>> tx = optax.chain(dx.onebit_mean("dp"), optax.sgd(0.1, momentum=0.9))
+    """
+
+    def init(params: optax.Params) -> onebit.OneBitErrors:
+        _checks.floating(params)
+        return onebit.init(params, axis_name)
+
+    def update(
+        updates: optax.Updates, state: onebit.OneBitErrors, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, onebit.OneBitErrors]:
+        _axis.require_local(updates, axis_name)
+        mean, state = onebit.mean(_trees.float32(updates), state, axis_name)
+        return _trees.cast_like(mean, params, updates), state
+
+    return optax.GradientTransformation(init, update)

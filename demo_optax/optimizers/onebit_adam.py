@@ -1,0 +1,143 @@
+"""1-bit Adam: Adam for a warm-up, then a frozen variance and a 1-bit momentum."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from demo_optax import _axis, _trees
+from demo_optax.exchange import onebit
+from demo_optax.optimizers import _adam, _finish
+
+
+class ScaleByOneBitAdamState(NamedTuple):
+    """State of `scale_by_onebit_adam`. Only `errors` differs between workers."""
+
+    count: jax.Array
+    phase: jax.Array
+    mu: optax.Updates
+    variance: _adam.Variance
+    errors: onebit.OneBitErrors
+
+
+def scale_by_onebit_adam(
+    *,
+    freeze_step: int,
+    axis_name: str | None = None,
+    b1: jax.typing.ArrayLike = 0.9,
+    b2: jax.typing.ArrayLike = 0.999,
+    eps: jax.typing.ArrayLike = 1e-8,
+    bias_correction: bool = True,
+    max_update: jax.typing.ArrayLike | None = 1.0,
+) -> optax.GradientTransformation:
+    """Turns each worker's own gradient into 1-bit Adam's direction, `m / (√v + ε)`.
+
+    Steps 1 to `freeze_step` are Adam on the exact mean gradient. After that v stays as it is, and
+    `m ← exchange(b1·m + (1 − b1)·g)` travels as signs, with one scale for each tensor.
+
+    Args:
+        freeze_step: The last step with a dense all-reduce. About 15% of the run is a good start.
+        axis_name: The axis of the workers. With None there is one worker, which still compresses.
+        b1: The momentum's decay.
+        b2: The variance's decay.
+        eps: Added to the root of the variance.
+        bias_correction: Whether each moment is corrected by the count of its own updates.
+        max_update: A bound on each entry of the direction in compressed steps, or None.
+
+    Returns:
+        An `optax.GradientTransformation`.
+
+    References:
+        Tang et al., 1-bit Adam, https://arxiv.org/abs/2102.02888
+    """
+    _adam.check_freeze_step("freeze_step", freeze_step)
+    rule = _adam.Rule(b1, b2, eps, bias_correction, max_update)
+
+    def init(params: optax.Params) -> ScaleByOneBitAdamState:
+        return ScaleByOneBitAdamState(
+            count=jnp.zeros((), jnp.int32),
+            phase=jnp.int32(_adam.DENSE),
+            variance=_adam.init_variance(params),
+            mu=_trees.float32_zeros(params),
+            errors=onebit.init(params, axis_name),
+        )
+
+    @_axis.branch("dense")
+    def warm_up(grads: optax.Updates, state: ScaleByOneBitAdamState) -> Any:
+        grads = _axis.mean(grads, axis_name)
+        mu, variance = rule.momentum(state.mu, grads), rule.refresh(state.variance, grads)
+        state = state._replace(phase=jnp.int32(_adam.DENSE), mu=mu, variance=variance)
+        return rule.direction(mu, variance, state.count), state
+
+    @_axis.branch("onebit")
+    def compressed(grads: optax.Updates, state: ScaleByOneBitAdamState) -> Any:
+        mu, errors = onebit.mean(rule.momentum(state.mu, grads), state.errors, axis_name)
+        state = state._replace(phase=jnp.int32(_adam.ONEBIT), mu=mu, errors=errors)
+        return rule.safe_direction(mu, state.variance, state.count), state
+
+    def update(
+        updates: optax.Updates, state: ScaleByOneBitAdamState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, ScaleByOneBitAdamState]:
+        _axis.require_local(updates, axis_name)
+        state = state._replace(
+            count=optax.safe_increment(state.count), errors=onebit.localize(state.errors, axis_name)
+        )
+        direction, state = lax.cond(
+            state.count <= freeze_step, warm_up, compressed, _trees.float32(updates), state
+        )
+        return _trees.cast_like(direction, params, updates), state
+
+    return optax.GradientTransformation(init, update)
+
+
+def onebit_adam(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    freeze_step: int,
+    axis_name: str | None = None,
+    b1: jax.typing.ArrayLike = 0.9,
+    b2: jax.typing.ArrayLike = 0.999,
+    eps: jax.typing.ArrayLike = 1e-8,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    weight_decay_mask: Any = None,
+    bias_correction: bool = True,
+    max_update: jax.typing.ArrayLike | None = 1.0,
+) -> optax.GradientTransformationExtraArgs:
+    """The 1-bit Adam optimizer, which equals `optax.adamw` until `freeze_step`.
+
+    The arguments not listed here are those of `scale_by_onebit_adam`.
+
+    Args:
+        learning_rate: The rate, or a schedule for it.
+        weight_decay: The decoupled weight decay, or a schedule for it.
+        weight_decay_mask: A tree of booleans, or a function from the parameters to one, that
+            says which leaves decay.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, demo_optax as dx
+        >>> params = jnp.array([1.0, -2.0])
+        >>> tx = dx.onebit_adam(0.5, freeze_step=100)
+        >>> updates, state = tx.update(2 * params, tx.init(params), params)
+        >>> optax.apply_updates(params, updates).round(3).tolist()
+        [0.5, -1.5]
+
+    References:
+        Tang et al., 1-bit Adam, https://arxiv.org/abs/2102.02888
+    """
+    return optax.chain(
+        scale_by_onebit_adam(
+            freeze_step=freeze_step,
+            axis_name=axis_name,
+            b1=b1,
+            b2=b2,
+            eps=eps,
+            bias_correction=bias_correction,
+            max_update=max_update,
+        ),
+        _finish.descend(learning_rate, weight_decay, weight_decay_mask),
+    )

@@ -1,0 +1,1 @@
+"""Running a transformation on the workers of a mesh."""

@@ -1,0 +1,118 @@
+"""Partition specs of the parameters, and of the state that follows them."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from demo_optax import _shards, _trees
+
+AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
+
+
+def explicit_axes(mesh: AnyMesh) -> tuple[str, ...]:
+    kinds = zip(mesh.axis_names, mesh.axis_types or (), strict=True)
+    return tuple(name for name, kind in kinds if kind == AxisType.Explicit)
+
+
+def keep(axes: _shards.DimAxes, wanted: Callable[[str], bool]) -> _shards.DimAxes:
+    return tuple(tuple(filter(wanted, names)) for names in axes)
+
+
+def known_axes(leaf: Any) -> _shards.DimAxes:
+    """How an array is split: on all axes if it is concrete, and on Explicit axes if traced."""
+    typed = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+    sharding = getattr(typed, "sharding", None)
+    spec = sharding.spec if isinstance(sharding, NamedSharding) else P()
+    return _shards.dim_axes(spec, jnp.ndim(leaf))
+
+
+def param_splits(
+    params: Any, mesh: AnyMesh, axis_name: str, param_specs: Any
+) -> dict[_trees.Names, _shards.DimAxes]:
+    """The mesh axes that split each parameter inside a worker."""
+    given = {
+        _trees.param_name(path): spec.spec if isinstance(spec, NamedSharding) else spec or P()
+        for path, spec in jax.tree.leaves_with_path(
+            param_specs, is_leaf=lambda node: node is None or isinstance(node, P)
+        )
+    }
+    splits = {}
+    for path, leaf in jax.tree.leaves_with_path(params):
+        name, label = _trees.param_name(path), f"params{jax.tree_util.keystr(path)}"
+        actual = keep(known_axes(leaf), lambda axis: mesh.shape.get(axis, 1) > 1)
+        if param_specs is None:
+            axes = keep(actual, lambda axis: axis in explicit_axes(mesh))
+        else:
+            axes = _look_up(given, name, label, jnp.ndim(leaf), mesh)
+        if any(axis_name in names for names in (*actual, *axes)):
+            raise ValueError(
+                f"{label} is sharded over the worker axis {axis_name!r}, so every step would "
+                "gather it over the slow link. Each worker needs a whole copy: shard parameters "
+                "over other mesh axes only."
+            )
+        if any(have != want[: len(have)] for have, want in zip(actual, axes, strict=True)):
+            raise ValueError(
+                f"{label} is sharded as {_shards.spec(actual)}, but the optimizer would compress it "
+                f"as {_shards.spec(axes)} and gather it each step. Give distribute the parameters' "
+                "specs as param_specs."
+            )
+        if not _divides(jnp.shape(leaf), axes, mesh):
+            raise ValueError(
+                f"{label} has shape {jnp.shape(leaf)}, which its spec {_shards.spec(axes)} does not "
+                f"divide on a mesh of {dict(mesh.shape)}. Change its entry in param_specs."
+            )
+        splits[name] = axes
+    return splits
+
+
+def _look_up(
+    given: Mapping[_trees.Names, P], name: _trees.Names, label: str, rank: int, mesh: AnyMesh
+) -> _shards.DimAxes:
+    prefixes = (name[:length] for length in range(len(name), -1, -1))
+    spec = next((given[prefix] for prefix in prefixes if prefix in given), None)
+    if spec is None or len(spec) > rank:
+        raise ValueError(
+            f"param_specs needs a PartitionSpec of at most {rank} entries for {label}, got {spec}."
+        )
+    axes = _shards.dim_axes(spec, rank)
+    if not set(sum(axes, ())) <= set(mesh.axis_names):
+        raise ValueError(f"param_specs gives {label} {spec}. Use only the axes {mesh.axis_names}.")
+    return keep(axes, lambda axis: mesh.shape[axis] > 1)
+
+
+def _divides(shape: tuple[int, ...], axes: _shards.DimAxes, mesh: AnyMesh) -> bool:
+    return len(axes) <= len(shape) and all(
+        size % math.prod(mesh.shape[name] for name in names) == 0
+        for size, names in zip(shape, axes, strict=False)
+    )
+
+
+def state_axes(
+    path: jax.tree_util.KeyPath,
+    leaf: jax.ShapeDtypeStruct,
+    splits: Mapping[_trees.Names, _shards.DimAxes],
+    mesh: AnyMesh,
+) -> _shards.DimAxes:
+    """A state leaf is split like the parameter that its path ends in, where the shape allows."""
+    name = _trees.param_name(path)
+    suffixes = (name[start:] for start in range(len(name) + 1))
+    axes = next((splits[suffix] for suffix in suffixes if suffix in splits), ())
+    follows = jnp.issubdtype(leaf.dtype, jnp.floating) and _divides(leaf.shape, axes, mesh)
+    return axes if follows and any(axes) else ()
+
+
+def as_auto(fn: Callable[..., Any], mesh: AnyMesh, axes: tuple[str, ...], out_specs: Any) -> Any:
+    """Runs `fn` with the given Explicit axes turned into Auto ones."""
+    if not axes:
+        return fn
+    explicit = explicit_axes(mesh)
+    typed = jax.tree.map(
+        lambda spec: _shards.spec(keep(_shards.dim_axes(spec, len(spec)), explicit.__contains__)),
+        out_specs,
+    )
+    return jax.sharding.auto_axes(fn, axes=axes, out_sharding=typed)

@@ -1,0 +1,294 @@
+"""Laying a transformation's state out over the workers of a mesh, and running it there."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from demo_optax import _axis, _checks, _shards, _trees
+from demo_optax.workers import _probe, _specs
+
+
+@dataclasses.dataclass(frozen=True)
+class StateLayout:
+    """A distributed state: its abstract leaves, which of them have a worker axis, their specs."""
+
+    worker: _shards.Worker
+    state: Any
+    per_worker: list[bool]
+    specs: list[P]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Distributor:
+    """What `distribute` was given, and the `init` and `update` that follow from it."""
+
+    tx: optax.GradientTransformationExtraArgs
+    mesh: _specs.AnyMesh
+    axis_name: str
+    param_specs: Any
+    example_extra_args: dict[str, Any]
+    _layouts: dict[Any, StateLayout] = dataclasses.field(default_factory=dict, init=False)
+
+    @property
+    def workers(self) -> int:
+        return self.mesh.shape[self.axis_name]
+
+    @property
+    def inner_axes(self) -> dict[str, int]:
+        sizes = {name: size for name, size in self.mesh.shape.items() if name != self.axis_name}
+        return sizes if any(size > 1 for size in sizes.values()) else {}
+
+    def layout(self, params: Any) -> StateLayout:
+        splits = _specs.param_splits(params, self.mesh, self.axis_name, self.param_specs)
+        params = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), params
+        )
+        key = (jax.tree.structure(params), *jax.tree.leaves(params), *splits.values())
+        if key not in self._layouts:
+            worker = _shards.Worker(self.axis_name, self.workers, self.inner_axes, splits)
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                self._layouts[key] = self._find_layout(params, worker)
+        return self._layouts[key]
+
+    def _find_layout(self, params: Any, worker: _shards.Worker) -> StateLayout:
+        def abstract_state(worker: _shards.Worker) -> Any:
+            with _shards.inside(worker):
+                # A new function each time, since JAX's trace cache cannot see the worker.
+                return jax.eval_shape(lambda params: self.tx.init(params), params)
+
+        # Which leaves differ between workers does not depend on how a worker is sharded.
+        unsharded = dataclasses.replace(worker, inner_axes={}, splits={})
+        state = abstract_state(unsharded)
+        with _shards.inside(unsharded):
+            per_worker = _probe.per_worker_leaves(
+                self.tx, params, state, self.axis_name, self.workers, self.example_extra_args
+            )
+        if worker.inner_axes:
+            state = abstract_state(worker)
+        leaves, specs = [], []
+        for (path, leaf), own in zip(jax.tree.leaves_with_path(state), per_worker, strict=True):
+            axes = _specs.state_axes(path, leaf, worker.splits, self.mesh)
+            leaves.append(jax.ShapeDtypeStruct((self.workers,) * own + leaf.shape, leaf.dtype))
+            specs.append(_shards.spec(((self.axis_name,),) * own + axes))
+        return StateLayout(worker, _trees.refill(state, leaves), per_worker, specs)
+
+    def in_mesh(self) -> Any:
+        return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+
+    def init(self, params: optax.Params) -> optax.OptState:
+        if _axis.is_manual(self.axis_name):
+            raise ValueError(
+                "Call a distributed optimizer's init outside shard_map, and pass the state in with "
+                "the specs from demo_optax.state_specs."
+            )
+        layout = self.layout(params)
+
+        def create(params: optax.Params) -> list[jax.Array]:
+            with _shards.inside(layout.worker):
+                leaves = jax.tree.leaves(self.tx.init(params))
+            shapes = jax.tree.leaves(layout.state)
+            # The cast drops weak types, which would make the step compile a second time.
+            return [
+                jnp.broadcast_to(leaf, like.shape).astype(like.dtype)
+                for leaf, like in zip(leaves, shapes, strict=True)
+            ]
+
+        def create_in_mesh(params: optax.Params) -> list[jax.Array]:
+            with self.in_mesh():
+                axes = _specs.explicit_axes(self.mesh)
+                return _specs.as_auto(create, self.mesh, axes, layout.specs)(params)
+
+        shardings = [NamedSharding(self.mesh, spec) for spec in layout.specs]
+        return _trees.refill(layout.state, jax.jit(create_in_mesh, out_shardings=shardings)(params))
+
+    def update(
+        self,
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, optax.OptState]:
+        if _axis.is_manual(self.axis_name):
+            return self._update_in_shard_map(updates, state, params, extra_args)
+        return self._jitted_update(updates, state, params, extra_args)
+
+    @functools.cached_property
+    def _jitted_update(self) -> Any:
+        # A shard_map over some axes only runs under jit.
+        return jax.jit(self._update_on_mesh)
+
+    def _update_on_mesh(self, grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
+        self._check_grads(grads, params)
+        like = jax.tree.map(self._one_workers, grads) if params is None else params
+        layout = self.layout(like)
+        self._check_state(state, layout, self.workers)
+        axis = self.axis_name
+        state_specs = [P(axis) if own else P() for own in layout.per_worker]
+
+        def on_worker(grads: Any, leaves: Any, params: Any, extra_args: Any) -> Any:
+            grads = jax.tree.map(lambda grad: grad[0], grads)
+            updates, new = self._step(
+                grads, _trees.refill(state, leaves), params, extra_args, layout
+            )
+            return updates, jax.tree.leaves(new)
+
+        def on_mesh(*args: Any) -> Any:
+            updates, leaves = jax.shard_map(
+                on_worker,
+                in_specs=(P(axis), state_specs, P(), P()),
+                out_specs=(P(), state_specs),
+                axis_names=set(self.mesh.axis_names) - set(self.inner_axes),
+                # The probe has shown what is replicated; this check would reject set_to_zero.
+                check_vma=False,
+            )(*args)
+            return updates, jax.lax.with_sharding_constraint(leaves, layout.specs)
+
+        update_specs = jax.tree.map(lambda leaf: _shards.spec(_specs.known_axes(leaf)), like)
+        out_specs = (_trees.refill(grads, jax.tree.leaves(update_specs)), layout.specs)
+        with self.in_mesh():
+            run = _specs.as_auto(on_mesh, self.mesh, _specs.explicit_axes(self.mesh), out_specs)
+            updates, leaves = run(grads, jax.tree.leaves(state), params, extra_args)
+        return updates, _trees.refill(state, leaves)
+
+    def _update_in_shard_map(self, grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
+        if any(map(_axis.is_manual, self.inner_axes)):
+            raise ValueError(
+                f"This shard_map is manual over {tuple(self.inner_axes)} as well as the worker "
+                "axis, so norms in the optimizer would see only a shard. Pass "
+                f"axis_names={{{self.axis_name!r}}} to it, or return the gradients with a leading "
+                "worker axis and call update outside it."
+            )
+        _axis.require_local(grads, self.axis_name)
+        layout = self.layout(grads if params is None else params)
+        self._check_state(state, layout, 1)
+        return self._step(grads, state, params, extra_args, layout)
+
+    def _step(
+        self, grads: Any, state: Any, params: Any, extra_args: Any, layout: StateLayout
+    ) -> Any:
+        """One worker's update, on a state whose own leaves have a leading axis of length 1."""
+
+        def on_own_leaves(fn: Any, state: Any) -> Any:
+            leaves = zip(jax.tree.leaves(state), layout.per_worker, strict=True)
+            return _trees.refill(state, [fn(leaf) if own else leaf for leaf, own in leaves])
+
+        state = on_own_leaves(lambda leaf: leaf[0], state)
+        with _shards.inside(layout.worker):
+            updates, state = self.tx.update(grads, state, params, **extra_args)
+        return updates, on_own_leaves(lambda leaf: leaf[None], state)
+
+    def _one_workers(self, grad: jax.Array) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(self.mesh.abstract_mesh, _shards.spec(_specs.known_axes(grad)[1:]))
+        return jax.ShapeDtypeStruct(grad.shape[1:], grad.dtype, sharding=sharding)
+
+    def _check_grads(self, grads: Any, params: Any) -> None:
+        leaves = jax.tree.leaves_with_path(grads)
+        if params is None:
+            shapes = [grad.shape[1:] for _, grad in leaves]
+        else:
+            shapes = [leaf.shape for leaf in jax.tree.leaves(params)]
+        for (path, grad), shape in zip(leaves, shapes, strict=True):
+            if grad.shape != (self.workers, *shape):
+                raise ValueError(
+                    f"grads{jax.tree_util.keystr(path)} has shape {grad.shape}, but a distributed "
+                    f"optimizer needs each worker's own gradient, of shape {(self.workers, *shape)}. "
+                    "jax.grad gives one gradient that is already averaged: use "
+                    "demo_optax.worker_grads instead."
+                )
+
+    def _check_state(self, state: Any, layout: StateLayout, rows: int) -> None:
+        leaves, expected = jax.tree.leaves_with_path(state), jax.tree.leaves(layout.state)
+        if len(leaves) != len(expected):
+            raise ValueError(
+                f"The optimizer state has {len(leaves)} arrays where {len(expected)} are expected. "
+                "Create it with this optimizer's init, from these parameters."
+            )
+        for (path, leaf), like, own in zip(leaves, expected, layout.per_worker, strict=True):
+            shape = (rows, *like.shape[1:]) if own else like.shape
+            if jnp.shape(leaf) != shape:
+                raise ValueError(
+                    f"opt_state{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)} where "
+                    f"{shape} is expected on {self.workers} workers. If it was made for another "
+                    "worker count, sharding or tiling, convert it with "
+                    "demo_optax.resize_workers(state, tx.init(params)). Inside shard_map, pass it "
+                    "in with the specs from demo_optax.state_specs."
+                )
+
+
+class Distributed(optax.GradientTransformationExtraArgs):
+    """The result of `distribute`."""
+
+    distributor: Distributor
+
+
+def refuse_distributed(tx: optax.GradientTransformation) -> None:
+    if isinstance(tx, Distributed):
+        raise ValueError(
+            "tx is already distributed. Call distribute once, as the outermost wrapper."
+        )
+
+
+def distribute(
+    tx: optax.GradientTransformation,
+    mesh: _specs.AnyMesh,
+    axis_name: str,
+    *,
+    param_specs: Any = None,
+    example_extra_args: dict[str, Any] | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Runs `tx` on each worker of a mesh. It must be the outermost wrapper.
+
+    `init` creates the state sharded, with a leading worker axis on each leaf that differs between
+    workers, and refuses a `tx` whose workers would diverge. `update` takes gradients with a leading
+    worker axis, as `worker_grads` returns them, and gives updates shaped like the parameters.
+    Inside your own `shard_map` over the worker axis it takes that worker's plain gradients.
+
+    Args:
+        tx: Any transformation that combines the workers' gradients over `axis_name`.
+        mesh: The device mesh, with Auto or Explicit axes.
+        axis_name: The mesh axis of the workers. Other axes are the inside of a worker.
+        param_specs: The parameters' `PartitionSpec`s, as a tree or a prefix of it. Needed when
+            they are sharded over Auto axes. It may split them further than they are stored.
+        example_extra_args: An example of each extra argument that `tx.update` requires. All
+            workers get the same values.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, demo_optax as dx
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("dp",))
+        >>> tx = dx.distribute(dx.demo(1e-3, axis_name="dp"), mesh, "dp")
+        >>> state = tx.init({"w": jnp.ones((64, 64))})
+        >>> len(state[0].residual["w"]) == jax.device_count()
+        True
+    """
+    _checks.mesh_axis(mesh, axis_name)
+    refuse_distributed(tx)
+    tx = optax.with_extra_args_support(tx)
+    distributor = Distributor(tx, mesh, axis_name, param_specs, example_extra_args or {})
+    distributed = Distributed(distributor.init, distributor.update)
+    distributed.distributor = distributor
+    return distributed
+
+
+def state_specs(tx: optax.GradientTransformation, params: optax.Params) -> Any:
+    """The `PartitionSpec` of each leaf of a distributed optimizer's state.
+
+    Args:
+        tx: The result of `distribute`.
+        params: The parameters, which may be abstract.
+
+    Returns:
+        A tree shaped like `tx.init(params)`, for `shard_map` or for a restore.
+    """
+    if not isinstance(tx, Distributed):
+        raise ValueError("tx must be the result of demo_optax.distribute, with nothing around it.")
+    layout = tx.distributor.layout(params)
+    return _trees.refill(layout.state, layout.specs)

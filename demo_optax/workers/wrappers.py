@@ -1,0 +1,145 @@
+"""Wrappers that skip the exchange, and do so on all workers together."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from demo_optax import _axis, _checks, _trees
+from demo_optax.workers.distribute import refuse_distributed
+
+
+class AccumulateState(NamedTuple):
+    """State of `accumulate`: the calls since the last update, and this worker's gradient sum."""
+
+    mini_step: jax.Array
+    total: optax.Updates
+    inner_state: optax.OptState
+
+
+class ApplyIfAllFiniteState(NamedTuple):
+    """State of `apply_if_all_finite`: the steps skipped in all, and in a row up to now."""
+
+    skipped: jax.Array
+    skipped_in_a_row: jax.Array
+    inner_state: optax.OptState
+
+
+def _update_if(predicate: jax.Array, update: Callable[[], Any], state: optax.OptState) -> Any:
+    """Runs `update`, or returns zero updates and `state` as it is, with no collective."""
+    # Both branches need the same types, sharding and variance included. jit traces only once.
+    update = jax.jit(update)
+    traced, shapes = jax.make_jaxpr(update, return_shape=True)()
+    types = _trees.refill(shapes, traced.out_avals)
+
+    def like(leaf: jax.Array, aval: Any) -> jax.Array:
+        return _axis.vary(jnp.asarray(leaf, aval.dtype), *aval.manual_axis_type.varying)
+
+    def skip() -> Any:
+        zeros = jax.tree.map(lambda aval: jnp.zeros_like(aval), types[0])
+        return jax.tree.map(like, (zeros, state), types)
+
+    return lax.cond(predicate, update, skip)
+
+
+def accumulate(
+    tx: optax.GradientTransformation, every_k: int
+) -> optax.GradientTransformationExtraArgs:
+    """Averages `every_k` gradients on each worker, then runs `tx` once.
+
+    The calls in between return zero updates and send nothing, whereas `optax.MultiSteps` runs the
+    inner exchange on every call. Schedules inside `tx` count updates, not calls.
+
+    Args:
+        tx: The transformation to run.
+        every_k: The number of calls for each update.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`.
+
+    Examples:
+        >>> import demo_optax as dx
+        >>> tx = dx.accumulate(dx.demo(1e-3, axis_name="dp"), every_k=4)
+    """
+    _checks.integer("every_k", every_k)
+    refuse_distributed(tx)
+    tx = optax.with_extra_args_support(tx)
+
+    def init(params: optax.Params) -> AccumulateState:
+        return AccumulateState(
+            jnp.zeros((), jnp.int32), _trees.float32_zeros(params), tx.init(params)
+        )
+
+    def update(
+        updates: optax.Updates,
+        state: AccumulateState,
+        params: optax.Params | None = None,
+        **extra: Any,
+    ) -> tuple[optax.Updates, AccumulateState]:
+        total = optax.tree.add(state.total, _trees.float32(updates))
+        calls = state.mini_step + 1
+        due = calls >= every_k
+
+        @_axis.branch("update")
+        def inner() -> Any:
+            mean = _trees.cast_like(optax.tree.scale(1 / calls.astype(jnp.float32), total), updates)
+            return tx.update(mean, state.inner_state, params, **extra)
+
+        new_updates, inner_state = _update_if(due, inner, state.inner_state)
+        total = jax.tree.map(lambda leaf: jnp.where(due, 0, leaf), total)
+        return new_updates, AccumulateState(jnp.where(due, 0, calls), total, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def apply_if_all_finite(
+    tx: optax.GradientTransformation, axis_name: str | None
+) -> optax.GradientTransformationExtraArgs:
+    """Skips a step on all workers if any worker's gradient has a NaN or an infinity.
+
+    A skipped step returns zero updates and leaves the state of `tx` as it was. The shared verdict
+    costs one scalar all-reduce a step. `optax.apply_if_finite` would leave the other workers
+    waiting in the exchange. `metrics` reports the number of skipped steps.
+
+    Args:
+        tx: The transformation to guard.
+        axis_name: The axis of the workers, or None for one worker.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`.
+
+    Examples:
+        >>> import demo_optax as dx
+        >>> tx = dx.apply_if_all_finite(dx.demo(1e-3, axis_name="dp"), "dp")
+    """
+    refuse_distributed(tx)
+    tx = optax.with_extra_args_support(tx)
+
+    def init(params: optax.Params) -> ApplyIfAllFiniteState:
+        return ApplyIfAllFiniteState(jnp.int32(0), jnp.int32(0), tx.init(params))
+
+    def update(
+        updates: optax.Updates,
+        state: ApplyIfAllFiniteState,
+        params: optax.Params | None = None,
+        **extra: Any,
+    ) -> tuple[optax.Updates, ApplyIfAllFiniteState]:
+        _axis.require_local(updates, axis_name)
+        finite = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(updates)]))
+        all_finite = _axis.mean((~finite).astype(jnp.float32), axis_name) == 0
+
+        @_axis.branch("finite")
+        def inner() -> Any:
+            return tx.update(updates, state.inner_state, params, **extra)
+
+        new_updates, inner_state = _update_if(all_finite, inner, state.inner_state)
+        return new_updates, ApplyIfAllFiniteState(
+            skipped=jnp.where(all_finite, state.skipped, optax.safe_increment(state.skipped)),
+            skipped_in_a_row=jnp.where(all_finite, 0, optax.safe_increment(state.skipped_in_a_row)),
+            inner_state=inner_state,
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,102 @@
+"""Meshes, data and a training loop that the tests share."""
+
+import math
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import demo_optax as dx
+
+
+def make_mesh(explicit=False, devices=None, **sizes):
+    kind = AxisType.Explicit if explicit else AxisType.Auto
+    devices = np.array((devices or jax.devices())[: math.prod(sizes.values())])
+    return jax.sharding.Mesh(
+        devices.reshape(*sizes.values()), tuple(sizes), axis_types=(kind,) * len(sizes)
+    )
+
+
+def random_tree(shapes, *leading, seed=0):
+    rng = np.random.default_rng(seed)
+    return {
+        name: rng.standard_normal((*leading, *shape), np.float32) for name, shape in shapes.items()
+    }
+
+
+def at(tree, index):
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def to_numpy(tree):
+    return jax.tree.map(np.asarray, tree)
+
+
+def place(tree, mesh, specs=None, leading=()):
+    def sharding(name):
+        return NamedSharding(mesh, P(*leading, *(specs or {}).get(name, ())))
+
+    return {name: jax.device_put(leaf, sharding(name)) for name, leaf in tree.items()}
+
+
+def assert_close(actual, expected, atol=1e-5, rtol=0):
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=atol, rtol=rtol, equal_nan=False),
+        to_numpy(actual),
+        to_numpy(expected),
+    )
+
+
+def assert_equal(actual, expected):
+    assert_close(actual, expected, atol=0)
+
+
+def assert_replicas_identical(tree):
+    """Compares the devices' own buffers, which a replicated type says nothing about."""
+    for leaf in jax.tree.leaves(tree):
+        first = {}
+        for shard in leaf.addressable_shards:
+            data = np.asarray(shard.data).tobytes()
+            assert first.setdefault(str(shard.index), data) == data
+
+
+class Loop:
+    """Applies given gradients with a distributed optimizer."""
+
+    def __init__(self, tx, mesh, specs=None):
+        self.mesh, self.specs = mesh, specs
+        auto = AxisType.Auto in mesh.axis_types
+        self.tx = dx.distribute(tx, mesh, "dp", param_specs=specs if auto else None)
+        self.traces = 0
+        self.step = jax.jit(self._step)
+
+    def _step(self, params, state, grads):
+        self.traces += 1
+        updates, state = self.tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    def start(self, params):
+        params = place(params, self.mesh, self.specs)
+        return params, self.tx.init(params)
+
+    def grads(self, grads, step):
+        return place(at(grads, step), self.mesh, self.specs, leading=("dp",))
+
+    def run(self, params, state, grads):
+        """(params, state) after each step, for gradients shaped [steps, workers, ...]."""
+        history = []
+        for step in range(len(jax.tree.leaves(grads)[0])):
+            params, state = jax.block_until_ready(self.step(params, state, self.grads(grads, step)))
+            history.append((params, state))
+        return history
+
+    def compiled(self, params, state, grads):
+        return self.step.lower(params, state, self.grads(grads, 0)).compile()
+
+
+def train(tx, params, grads):
+    """The history of a run on as many devices as the gradients have workers."""
+    loop = Loop(tx, make_mesh(dp=jax.tree.leaves(grads)[0].shape[1]))
+    return loop.run(*loop.start(params), grads)
