@@ -100,14 +100,14 @@ def splits(tree: Any) -> list[Split]:
 
 
 def per_shard(
-    fn: Callable[[list[Any]], tuple[list[Any], jax.Array]],
+    fn: Callable[[list[Any]], tuple[list[Any], Any]],
     leaf_splits: list[Split],
     inputs: list[Any],
-) -> tuple[list[Any], jax.Array]:
+) -> tuple[list[Any], Any]:
     """Runs `fn` once on each device of a worker, on that device's shards of all leaves.
 
     `fn` takes and returns a list with an entry for each leaf, holding arrays whose leading
-    dimensions are split like that leaf. It also returns statistics with a row for each leaf,
+    dimensions are split like that leaf. It also returns None, or statistics with a row for each leaf,
     which come back summed over the leaves and their shards.
     """
     worker = _WORKER.get()
@@ -115,8 +115,10 @@ def per_shard(
     # Replicas of a shard share its weight, so that it counts once.
     weights = [math.prod(split.pieces) / math.prod(inner_axes.values()) for split in leaf_splits]
 
-    def run(shards: list[Any]) -> tuple[list[Any], jax.Array]:
+    def run(shards: list[Any]) -> tuple[list[Any], Any]:
         outputs, statistics = fn(shards)
+        if statistics is None:
+            return outputs, None
         total = jnp.sum(statistics * jnp.array(weights, jnp.float32)[:, None], axis=0)
         return outputs, lax.psum(total, tuple(inner_axes)) if inner_axes else total
 

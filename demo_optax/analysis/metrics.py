@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from demo_optax import _checks, _shards, _trees
-from demo_optax.exchange.onebit import OneBitErrors
+from demo_optax.exchange import onebit
 from demo_optax.optimizers.demo import ScaleByDemoState
 from demo_optax.optimizers.onebit_adam import ScaleByOneBitAdamState
 from demo_optax.optimizers.onebit_lamb import OneBitLambState
@@ -34,11 +34,12 @@ def _demo(state: ScaleByDemoState) -> Metrics:
     }
 
 
-def _errors(errors: OneBitErrors) -> Metrics:
+def _errors(errors: onebit.OneBitErrors) -> Metrics:
+    worker = jax.tree.map(onebit.worker_error, errors.worker, errors.scales)
+    server = jax.tree.map(onebit.server_error, errors.server, errors.scales)
     return {
-        "onebit/sent_norm": jnp.sqrt(jnp.mean(errors.energy)),
-        "onebit/worker_error_norm": jnp.sqrt(_energy(errors.worker) / errors.energy.size),
-        "onebit/server_error_norm": jnp.sqrt(_energy(errors.server)),
+        "onebit/worker_error_norm": jnp.sqrt(_energy(worker) / errors.position.size),
+        "onebit/server_error_norm": jnp.sqrt(_energy(server)),
     }
 
 
@@ -57,7 +58,7 @@ def _zero_one(state: ZeroOneAdamState) -> Metrics:
     return {
         "zero_one/exchange_interval": state.exchange_interval.steps,
         "zero_one/variance_interval": state.variance_interval.steps,
-        "zero_one/local_drift": jnp.sqrt(_energy(state.offset) / state.errors.energy.size),
+        "zero_one/local_drift": jnp.sqrt(_energy(state.offset) / state.errors.position.size),
     }
 
 
@@ -68,7 +69,7 @@ def _skips(state: ApplyIfAllFiniteState) -> Metrics:
 _READERS: dict[Any, Callable[[Any], Metrics]] = {
     ScaleByDemoState: _demo,
     (ScaleByOneBitAdamState, OneBitLambState, ZeroOneAdamState): _phase,
-    OneBitErrors: _errors,
+    onebit.OneBitErrors: _errors,
     OneBitLambState: _lamb,
     ZeroOneAdamState: _zero_one,
     ApplyIfAllFiniteState: _skips,
@@ -87,7 +88,6 @@ def metrics(opt_state: optax.OptState) -> Metrics:
     | `demo/energy_sent` | The share of the momentum's squared norm in the coefficients last kept |
     | `demo/residual_norm` | The norm of the momentum that stayed behind |
     | `onebit/phase` | The last step was dense (0), compressed (1) or local (2) |
-    | `onebit/sent_norm` | The norm of what a worker last sent |
     | `onebit/worker_error_norm`, `onebit/server_error_norm` | The norms of the two errors |
     | `lamb/coefficient/<path>` | What multiplied that leaf's learning rate |
     | `zero_one/exchange_interval`, `zero_one/variance_interval` | The current intervals, in steps |

@@ -28,17 +28,23 @@ def pack(codes: jax.Array, bits: int) -> jax.Array:
 
 
 def unpack(packed: jax.Array, bits: int, count: int) -> jax.Array:
-    """The inverse of `pack`, as uint8 for single bits and uint32 otherwise."""
-    dtype = jnp.uint8 if bits == 1 else jnp.uint32
+    """The inverse of `pack`, as uint32."""
     run = jnp.arange(8, dtype=jnp.uint8)[None, :, None]
     planes = jnp.split(packed[:, None], bits, axis=2)
-    shifted = (((plane >> run) & 1).astype(dtype) << b for b, plane in enumerate(planes))
+    shifted = (((plane >> run) & 1).astype(jnp.uint32) << b for b, plane in enumerate(planes))
     return functools.reduce(operator.or_, shifted).reshape(len(packed), -1)[:, :count]
 
 
+def unpack_bits(packed: jax.Array, counts: Sequence[int]) -> list[jax.Array]:
+    """`unpack` for several packs of single bits that lie side by side, as uint8."""
+    runs = (packed[:, None] >> jnp.arange(8, dtype=jnp.uint8)[None, :, None]) & 1
+    parts = split(runs, [packed_size(count, 1) for count in counts])
+    return [p.reshape(len(packed), -1)[:, :count] for p, count in zip(parts, counts, strict=True)]
+
+
 def split(rows: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
-    """Cuts [rows, sum(sizes)] into columns of the given sizes."""
-    return jnp.split(rows, np.cumsum(sizes)[:-1].tolist(), axis=1)
+    """Cuts the last axis into parts of the given sizes."""
+    return jnp.split(rows, np.cumsum(sizes)[:-1].tolist(), axis=-1)
 
 
 def _by_width(shapes: Sequence[tuple[int, ...]], widths: Sequence[int]) -> dict[int, list[int]]:
@@ -67,7 +73,7 @@ def unpack_fields(
     parts = split(packed, [packed_size(sum(sizes[bits]), bits) for bits in groups])
     fields = {}
     for (bits, members), part in zip(groups.items(), parts, strict=True):
-        codes = unpack(part, bits, sum(sizes[bits])).astype(jnp.uint32)
+        codes = unpack(part, bits, sum(sizes[bits]))
         fields.update(zip(members, split(codes, sizes[bits]), strict=True))
     return [
         fields[i].reshape(len(packed), *shape)

@@ -42,3 +42,13 @@ def decode(codes: jax.Array, scale: jax.Array, bits: int) -> jax.Array:
         return _from_bfloat16_code(codes)
     levels = codes.astype(jnp.float32)
     return _from_bfloat16_code(scale) * (2 * levels - 1 if bits == 1 else levels - _INT8_MAX)
+
+
+def sign_code(x: jax.Array) -> jax.Array:
+    """The sign in one byte. A NaN stays visible."""
+    unsigned = jnp.where(x == 0, jnp.int8(0), jnp.int8(_INT8_MAX))
+    return jnp.where(x > 0, jnp.int8(1), jnp.where(x < 0, jnp.int8(-1), unsigned))
+
+
+def from_sign_code(code: jax.Array) -> jax.Array:
+    return jnp.where(code == _INT8_MAX, jnp.nan, code.astype(jnp.float32))

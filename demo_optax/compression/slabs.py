@@ -12,12 +12,12 @@ from jax import lax
 
 from demo_optax.compression.tiling import Tiling
 
-_SLAB_ENTRIES = 2**18
+_SLAB_ENTRIES = 2**17
 
 
 def dispatch(tiling: Tiling, whole: Callable[[], Any], sliced: Callable[[Tiling, int], Any]) -> Any:
     """Calls `sliced(slab's tiling, number of slabs)` where that pays, and `whole()` elsewhere."""
-    if tiling.count * tiling.entries <= 2 * _SLAB_ENTRIES:
+    if tiling.count * tiling.entries <= 4 * _SLAB_ENTRIES:
         return whole()
     rows = tiling.grid[0]
     fitting = max(1, _SLAB_ENTRIES * rows // (tiling.count * tiling.entries))

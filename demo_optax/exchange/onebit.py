@@ -24,18 +24,64 @@ _SCALE_BYTES = 4
 class OneBitErrors(NamedTuple):
     """What the 1-bit exchange has not delivered yet.
 
+    An error is stored as the value that was quantised, and its scale: see `unsent`. Subtracting
+    at the next exchange saves a pass over the model and a temporary copy of it.
+
     Attributes:
-        worker: This worker's error, shaped like the parameters.
-        server: The error of the segments that this worker serves. Each leaf has shape (*shards,
+        worker: What this worker last quantised, shaped like the parameters.
+        server: The same for the segments that it serves. Each leaf has shape (*shards,
             ⌈entries of a shard / workers⌉); a buffer's segment runs through those of its leaves.
-        energy: The sum of squares of what this worker last sent.
+        scales: For each leaf, (*shards, 2): the scale of `worker`, and that of `server`.
+        position: Which segment this worker served.
         layout: The worker count, each leaf's shards, and which leaves share a buffer.
     """
 
     worker: optax.Updates
     server: optax.Updates
-    energy: jax.Array
+    scales: optax.Updates
+    position: jax.Array
     layout: _layout.Record
+
+
+class _Leaf(NamedTuple):
+    """One device's part of a leaf, on its way through the exchange."""
+
+    value: jax.Array
+    worker: jax.Array
+    server: jax.Array
+    scales: jax.Array
+
+
+class _Signs(NamedTuple):
+    """Rows of quantised values: [rows, length] bits, and [rows, 1] scales."""
+
+    positive: jax.Array
+    scale: jax.Array
+
+    def values(self) -> jax.Array:
+        return jnp.where(self.positive == 1, self.scale, -self.scale)
+
+
+def unsent(value: Any, scale: Any) -> Any:
+    """The error of quantising `value`. It takes NumPy arrays too."""
+    return value - scale * (2 * (value >= 0).astype(value.dtype) - 1)
+
+
+def worker_error(value: Any, scales: Any) -> Any:
+    """A leaf's error, from its `worker` and its `scales`, with or without a worker axis."""
+    pieces = scales.shape[:-1]
+    blocks = [n for size, p in zip(value.shape, pieces, strict=True) for n in (p, size // p)]
+    scale = scales[..., 0].reshape([n for p in pieces for n in (p, 1)])
+    return unsent(value.reshape(blocks), scale).reshape(value.shape)
+
+
+def server_error(value: Any, scales: Any) -> Any:
+    """The same from its `server`, where padding is zero."""
+    return unsent(value, scales[..., 1:]) * (value != 0).astype(value.dtype)
+
+
+def segment_length(entries: int, workers: int) -> int:
+    return -(-entries // workers)
 
 
 def _lay_out(tree: Any, workers: int, fused: bool) -> tuple[list[_shards.Split], dict[str, Any]]:
@@ -51,10 +97,6 @@ def _lay_out(tree: Any, workers: int, fused: bool) -> tuple[list[_shards.Split],
     return splits, layout | {"mesh": _shards.sizes({a for s in splits for a in sum(s.axes, ())})}
 
 
-def segment_length(entries: int, workers: int) -> int:
-    return -(-entries // workers)
-
-
 def init(params: optax.Params, axis_name: _axis.AxisName, fused: bool = False) -> OneBitErrors:
     workers = _shards.worker_count(axis_name)
     splits, layout = _lay_out(params, workers, fused)
@@ -65,14 +107,21 @@ def init(params: optax.Params, axis_name: _axis.AxisName, fused: bool = False) -
     return OneBitErrors(
         worker=_trees.float32_zeros(params),
         server=_trees.refill(params, server),
-        energy=jnp.zeros((), jnp.float32),
+        scales=_trees.refill(params, [jnp.zeros((*s.pieces, 2), jnp.float32) for s in splits]),
+        position=jnp.zeros((), jnp.int32),
         layout=_layout.record(layout),
     )
 
 
 def localize(errors: OneBitErrors, axis_name: _axis.AxisName) -> OneBitErrors:
     """Types the errors as an exchange returns them, so that a branch may pass them through."""
-    return OneBitErrors(*_axis.vary(tuple(errors[:3]), axis_name), errors.layout)
+    return OneBitErrors._make((*_axis.vary(tuple(errors[:-1]), axis_name), errors.layout))
+
+
+def forget(errors: OneBitErrors, condition: jax.Array) -> OneBitErrors:
+    """Drops the errors if `condition` holds."""
+    arrays = jax.tree.map(lambda leaf: jnp.where(condition, 0, leaf), tuple(errors[:3]))
+    return OneBitErrors._make((*arrays, *errors[3:]))
 
 
 def mean(
@@ -87,59 +136,30 @@ def mean(
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.float32), tree), errors
     position = _axis.index(axis_name)
 
-    def exchange(leaves: list[Any]) -> tuple[list[Any], jax.Array]:
-        values, worker_errors, server_errors = map(list, zip(*leaves, strict=True))
-        means = [
-            jnp.zeros(value.shape, jnp.float32) if value.size == 0 else value for value in values
+    def exchange(leaves: list[_Leaf]) -> tuple[list[_Leaf], None]:
+        sent = [_send([leaves[i] for i in members], workers=workers) for members in buffers]
+        groups, messages = zip(*sent, strict=True)
+        lengths = [message.positive.shape[1] for message in messages]
+        messages = _read(_axis.all_to_all(_write(messages), axis_name), lengths)
+
+        served = map(_serve, groups, messages, [position] * len(groups))
+        groups, replies = zip(*served, strict=True)
+        replies = _read(_axis.all_gather(_write(replies)[0], axis_name), lengths)
+        groups = tuple(map(_receive, groups, replies))
+
+        done = dict(zip(sum(buffers, []), sum(groups, []), strict=True))
+        outputs = [
+            done[i] if i in done else leaf._replace(value=jnp.zeros(leaf.value.shape, jnp.float32))
+            for i, leaf in enumerate(leaves)
         ]
-        energies = [jnp.zeros((), jnp.float32)] * len(leaves)
+        return outputs, None
 
-        def pick(arrays: list[jax.Array], members: list[int]) -> list[jax.Array]:
-            return [arrays[i] for i in members]
-
-        def put(arrays: list[jax.Array], members: list[int], new: Sequence[jax.Array]) -> None:
-            for i, array in zip(members, new, strict=True):
-                arrays[i] = array
-
-        messages = []
-        for members in buffers:
-            message, new_errors, energies[members[0]] = _send(
-                pick(values, members), pick(worker_errors, members), workers=workers
-            )
-            messages.append(message)
-            put(worker_errors, members, new_errors)
-        widths = [message.shape[1] for message in messages]
-        received = _axis.all_to_all(jnp.concatenate(messages, axis=1), axis_name)
-
-        replies = []
-        for members, message in zip(buffers, packing.split(received, widths), strict=True):
-            entries = sum(values[i].size for i in members)
-            reply, new_errors = _serve(
-                message, pick(server_errors, members), position, entries=entries
-            )
-            replies.append(reply)
-            put(server_errors, members, new_errors)
-        received = _axis.all_gather(jnp.concatenate(replies), axis_name)
-
-        for members, reply in zip(buffers, packing.split(received, widths), strict=True):
-            put(means, members, _receive(reply, shapes=tuple(values[i].shape for i in members)))
-        outputs = list(zip(means, worker_errors, server_errors, strict=True))
-        return outputs, jnp.stack(energies)[:, None]
-
-    inputs = zip(*map(jax.tree.leaves, (tree, errors.worker, errors.server)), strict=True)
+    trees = (tree, errors.worker, errors.server, errors.scales)
     with jax.named_scope("onebit_exchange"):
-        outputs, energy = _shards.per_shard(exchange, splits, list(inputs))
-    means, worker, server = zip(*outputs, strict=True)
-    return _trees.refill(tree, means), OneBitErrors(
-        _trees.refill(errors.worker, worker),
-        _trees.refill(errors.server, server),
-        energy[0],
-        errors.layout,
-    )
-
-
-def _signed(positive: jax.Array, scale: jax.Array) -> jax.Array:
-    return jnp.where(positive, scale, -scale)
+        inputs = list(map(_Leaf, *map(jax.tree.leaves, trees)))
+        outputs, _ = _shards.per_shard(exchange, splits, inputs)
+    means, worker, server, scales = map(_trees.refill, trees, zip(*outputs, strict=True))
+    return means, OneBitErrors(worker, server, scales, position, errors.layout)
 
 
 def _join(arrays: Sequence[jax.Array]) -> jax.Array:
@@ -154,49 +174,69 @@ def _cut(flat: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _write(positive: jax.Array, scale: jax.Array) -> jax.Array:
-    """A row of bytes for each row of signs: the scale, then the packed signs."""
-    header = lax.bitcast_convert_type(jnp.broadcast_to(scale, len(positive)), jnp.uint8)
-    return jnp.concatenate([header, packing.pack(positive.astype(jnp.uint8), 1)], axis=1)
+def _rms(parts: Sequence[jax.Array], entries: Any) -> jax.Array:
+    return jnp.sqrt(sum(jnp.sum(part**2) for part in parts) / jnp.maximum(entries, 1.0))
 
 
-def _read(rows: jax.Array, length: int) -> jax.Array:
-    scales = lax.bitcast_convert_type(rows[:, :_SCALE_BYTES], jnp.float32)
-    return _signed(packing.unpack(rows[:, _SCALE_BYTES:], 1, length) == 1, scales[:, None])
+def _set_scale(scales: jax.Array, which: int, scale: jax.Array) -> jax.Array:
+    return jnp.where(jnp.arange(2).reshape(scales.shape) == which, scale, scales)
+
+
+def _write(buffers: Sequence[_Signs]) -> jax.Array:
+    """A row of bytes for each row of signs: every buffer's scale, then every buffer's bits."""
+    scales = jnp.concatenate([buffer.scale for buffer in buffers], axis=1)
+    header = lax.bitcast_convert_type(scales, jnp.uint8).reshape(len(scales), -1)
+    return jnp.concatenate([header, *(packing.pack(b.positive, 1) for b in buffers)], axis=1)
+
+
+def _read(rows: jax.Array, lengths: Sequence[int]) -> tuple[_Signs, ...]:
+    header, packed = jnp.split(rows, [_SCALE_BYTES * len(lengths)], axis=1)
+    scales = lax.bitcast_convert_type(header.reshape(len(rows), -1, _SCALE_BYTES), jnp.float32)
+    positive = packing.unpack_bits(packed, lengths)
+    return tuple(map(_Signs, positive, jnp.split(scales, len(lengths), axis=1)))
+
+
+def _quantize(owed: Sequence[jax.Array], scale: jax.Array, rows: int, length: int) -> _Signs:
+    positive = _join([(part >= 0).astype(jnp.uint8) for part in owed])
+    return _Signs(_cut(positive, [(rows, length)])[0], jnp.broadcast_to(scale, (rows, 1)))
 
 
 @functools.partial(jax.jit, static_argnames="workers")
-def _send(
-    values: list[jax.Array], errors: list[jax.Array], *, workers: int
-) -> tuple[jax.Array, list[jax.Array], jax.Array]:
-    owed = [value + error for value, error in zip(values, errors, strict=True)]
-    entries = sum(leaf.size for leaf in owed)
-    energy = jnp.sum(jnp.stack([jnp.sum(leaf**2) for leaf in owed]))
-    scale = jnp.sqrt(energy / float(entries))
-    positive = [leaf >= 0 for leaf in owed]
-    (segments,) = _cut(_join(positive), [(workers, segment_length(entries, workers))])
-    errors = [leaf - _signed(sign, scale) for leaf, sign in zip(owed, positive, strict=True)]
-    return _write(segments, scale), errors, energy
+def _send(leaves: list[_Leaf], *, workers: int) -> tuple[list[_Leaf], _Signs]:
+    old_scale = leaves[0].scales.ravel()[0]
+    owed = [leaf.value + unsent(leaf.worker, old_scale) for leaf in leaves]
+    entries = sum(part.size for part in owed)
+    scale = _rms(owed, float(entries))
+    leaves = [
+        leaf._replace(worker=part, scales=_set_scale(leaf.scales, 0, scale))
+        for leaf, part in zip(leaves, owed, strict=True)
+    ]
+    return leaves, _quantize(owed, scale, workers, segment_length(entries, workers))
 
 
-@functools.partial(jax.jit, static_argnames="entries")
+@jax.jit
 def _serve(
-    message: jax.Array, errors: list[jax.Array], position: jax.Array, *, entries: int
-) -> tuple[jax.Array, list[jax.Array]]:
-    workers = len(message)
-    length = segment_length(entries, workers)
-    owed = _read(message, length).mean(axis=0) + _join(errors)[:length]
-    # The last segments may end in padding, which never counts in a scale or an error.
+    leaves: list[_Leaf], message: _Signs, position: jax.Array
+) -> tuple[list[_Leaf], _Signs]:
+    (workers, length), entries = message.positive.shape, sum(leaf.value.size for leaf in leaves)
+    shapes, old_scale = [leaf.server.shape for leaf in leaves], leaves[0].scales.ravel()[1]
+    means = _cut(message.values().mean(axis=0), shapes)
+    owed = [mean + unsent(leaf.server, old_scale) for mean, leaf in zip(means, leaves, strict=True)]
+    # A segment may end in padding, which never counts in a scale or an error.
     real_lengths = [min(length, max(0, entries - j * length)) for j in range(workers)]
     real_length = jnp.array(real_lengths, jnp.int32)[position]
-    real = jnp.arange(length) < real_length if entries % workers else True
-    owed = jnp.where(real, owed, 0)
-    scale = jnp.sqrt(jnp.sum(owed**2) / jnp.maximum(real_length, 1).astype(jnp.float32))
-    error = jnp.where(real, owed - _signed(owed >= 0, scale), 0)
-    return _write(owed[None] >= 0, scale)[0], _cut(error, [leaf.shape for leaf in errors])
+    if any(leaf.value.size % workers for leaf in leaves):
+        real = jnp.arange(sum(part.size for part in owed), dtype=jnp.int32) < real_length
+        owed = list(map(jnp.where, _cut(real, shapes), owed, [0] * len(owed)))
+    scale = _rms(owed, real_length.astype(jnp.float32))
+    leaves = [
+        leaf._replace(server=part, scales=_set_scale(leaf.scales, 1, scale))
+        for leaf, part in zip(leaves, owed, strict=True)
+    ]
+    return leaves, _quantize(owed, scale, 1, length)
 
 
-@functools.partial(jax.jit, static_argnames="shapes")
-def _receive(reply: jax.Array, *, shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
-    length = segment_length(sum(map(math.prod, shapes)), len(reply))
-    return _cut(_read(reply, length).ravel(), shapes)
+@jax.jit
+def _receive(leaves: list[_Leaf], reply: _Signs) -> list[_Leaf]:
+    means = _cut(reply.values().ravel(), [leaf.value.shape for leaf in leaves])
+    return [leaf._replace(value=value) for leaf, value in zip(leaves, means, strict=True)]

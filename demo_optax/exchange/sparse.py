@@ -61,23 +61,37 @@ def all_gather(
     return [Message(*fields[start : start + 3]) for start in range(0, len(fields), 3)]
 
 
-@functools.partial(jax.jit, static_argnames=("tiling", "value_bits", "average"))
+@functools.partial(jax.jit, static_argnames=("tiling", "value_bits", "average", "sign"))
 def decode(
-    messages: Message, basis: bases.Basis, *, tiling: Tiling, value_bits: int, average: str
+    messages: Message,
+    basis: bases.Basis,
+    *,
+    tiling: Tiling,
+    value_bits: int,
+    average: str,
+    sign: bool,
 ) -> jax.Array:
-    """Averages all workers' messages for one leaf, and projects back to the leaf's shape."""
+    """Averages all workers' messages for one array, projects back, and may take the sign."""
     indices, values = read(messages, value_bits)
 
-    def sliced(slab: Tiling, count: int) -> jax.Array:
-        inputs = [
-            x.reshape(len(x), count, slab.count, -1).swapaxes(0, 1) for x in (indices, values)
-        ]
-        rows = lax.map(lambda pair: slab.join(_mean(*pair, basis, slab.entries, average)), inputs)
-        return tiling.crop(rows.reshape(tiling.padded))
+    def mean(part: Tiling, indices: jax.Array, values: jax.Array) -> jax.Array:
+        return _mean(indices, values, basis, part.entries, average)
 
-    return slabs.dispatch(
-        tiling, lambda: tiling.join(_mean(indices, values, basis, tiling.entries, average)), sliced
-    )
+    def whole() -> jax.Array:
+        result = tiling.join(mean(tiling, indices, values))
+        return jnp.sign(result) if sign else result
+
+    def sliced(slab: Tiling, count: int) -> jax.Array:
+        def one(inputs: list[jax.Array]) -> jax.Array:
+            tiles = mean(slab, *inputs)
+            return slab.join(quantize.sign_code(tiles) if sign else tiles)
+
+        by_slab = [x.reshape(len(x), count, slab.count, -1) for x in (indices, values)]
+        rows = lax.map(one, [x.swapaxes(0, 1) for x in by_slab])
+        result = tiling.crop(rows.reshape(tiling.padded))
+        return quantize.from_sign_code(result) if sign else result
+
+    return slabs.dispatch(tiling, whole, sliced)
 
 
 def _mean(

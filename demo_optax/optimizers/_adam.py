@@ -57,11 +57,13 @@ def init_variance(params: optax.Params) -> Variance:
     return Variance(jnp.zeros((), jnp.int32), _trees.float32_zeros(params), typical)
 
 
-def decay_term(params: optax.Params, weight_decay: jax.Array, mask: Any) -> optax.Updates:
-    """λx in float32, and zero where the mask says so."""
+def add_decay(
+    updates: optax.Updates, params: optax.Params, strength: jax.Array, mask: Any
+) -> optax.Updates:
+    """Adds `strength` times the parameters in float32, where the mask says so."""
     params = _trees.float32(params)
-    decay = optax.add_decayed_weights(weight_decay, mask)
-    return decay.update(optax.tree.zeros_like(params), decay.init(params), params)[0]
+    decay = optax.add_decayed_weights(strength, mask)
+    return decay.update(updates, decay.init(params), params)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,30 +104,23 @@ class Rule:
         factor = 1 / self.correction(self.b2, count)
         return jax.tree.map(lambda v: jnp.sqrt(v * factor) + self.eps, nu)
 
-    def safe_root(self, variance: Variance) -> optax.Updates:
+    def safe_root(self, variance: Variance, compressed: Any = True) -> optax.Updates:
         """√v + ε for a compressed momentum, which is not small where the variance is."""
+        least = jnp.where(compressed, _UNUSED * variance.typical, -1)
         nu = [
-            jnp.where(v > _UNUSED * variance.typical[i], v, variance.typical[i])
+            jnp.where(v <= least[i], variance.typical[i], v)
             for i, v in enumerate(jax.tree.leaves(variance.nu))
         ]
         return self.root(_trees.refill(variance.nu, nu), variance.count)
 
-    def bound(self, tree: optax.Updates, times: jax.typing.ArrayLike = 1.0) -> optax.Updates:
-        if self.max_update is None:
-            return tree
-        limit = self.max_update * times
-        return jax.tree.map(lambda leaf: jnp.clip(leaf, -limit, limit), tree)
-
-    def direction(self, mu: optax.Updates, variance: Variance, count: jax.Array) -> optax.Updates:
-        """Adam's own m / (√v + ε)."""
-        return self._divide(mu, self.root(variance.nu, variance.count), count)
-
-    def safe_direction(
-        self, mu: optax.Updates, variance: Variance, count: jax.Array
+    def direction(
+        self, mu: optax.Updates, variance: Variance, count: jax.Array, compressed: Any
     ) -> optax.Updates:
-        """The same for a compressed momentum: with borrowed variances, and bounded."""
-        return self.bound(self._divide(mu, self.safe_root(variance), count))
-
-    def _divide(self, mu: optax.Updates, root: optax.Updates, count: jax.Array) -> optax.Updates:
+        """Adam's m / (√v + ε). For a compressed m it borrows variances, and is bounded."""
         factor = 1 / self.correction(self.b1, count)
-        return jax.tree.map(lambda m, d: m * factor / d, mu, root)
+        root = self.safe_root(variance, compressed)
+        direction = jax.tree.map(lambda m, d: m * factor / d, mu, root)
+        if self.max_update is None:
+            return direction
+        limit = jnp.where(compressed, self.max_update, jnp.inf)
+        return jax.tree.map(lambda leaf: jnp.clip(leaf, -limit, limit), direction)

@@ -20,7 +20,7 @@ def make(update_rule: str, muon_dimensions: Any) -> optax.GradientTransformation
             f"muon_weight_dimension_numbers has no effect with update_rule={update_rule!r}. "
             "Remove it, or pass update_rule='muon'."
         )
-    return optax.scale_by_sign() if update_rule == "sign" else optax.identity()
+    return optax.identity()  # the sign is taken while decoding
 
 
 def _muon(momenta: optax.Updates, dimensions: Any) -> optax.Updates:

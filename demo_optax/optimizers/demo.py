@@ -1,6 +1,7 @@
 """DeMo: decoupled momentum, of which only the largest coefficients are shared."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import optax
 from jax import lax
 
 from demo_optax import _axis, _checks, _layout, _shards, _trees
-from demo_optax.compression import bases, quantize, slabs
+from demo_optax.compression import bases, buckets, quantize, slabs
 from demo_optax.compression.tiling import ChunkSize, Tiling, choose
 from demo_optax.exchange import sparse
 from demo_optax.optimizers import _finish, _update_rules
@@ -78,6 +79,24 @@ def scale_by_demo(
     References:
         Peng et al., DeMo: Decoupled Momentum Optimization, https://arxiv.org/abs/2411.19870
     """
+    return _scale_by_demo(
+        axis_name, decay, top_k, chunk_size, alpha, basis, value_bits, average, seed, sign=False
+    )
+
+
+def _scale_by_demo(
+    axis_name: str | None,
+    decay: jax.typing.ArrayLike,
+    top_k: int,
+    chunk_size: ChunkSize,
+    alpha: jax.typing.ArrayLike,
+    basis: str,
+    value_bits: int,
+    average: str,
+    seed: int,
+    sign: bool,
+) -> optax.GradientTransformation:
+    """With `sign`, returns sign(M*), and never holds M* itself in memory."""
     _checks.number("decay", decay, 0, 1, "[]")
     _checks.number("alpha", alpha, 0, 1, "[]")
     _checks.size("top_k", top_k)
@@ -87,6 +106,16 @@ def scale_by_demo(
     _checks.choice("value_bits", value_bits, quantize.VALUE_BITS)
     _checks.choice("average", average, ("senders", "workers"))
     _checks.integer("seed", seed, minimum=0)
+
+    encode = functools.partial(
+        _encode,
+        decay=decay,
+        alpha=alpha,
+        top_k=top_k,
+        value_bits=value_bits,
+        fixed_basis=basis != "random",
+    )
+    decode = functools.partial(sparse.decode, value_bits=value_bits, average=average, sign=sign)
 
     def lay_out(tree: Any) -> tuple[list[_shards.Split], list[Tiling], dict[str, Any]]:
         splits = _shards.splits(tree)
@@ -122,43 +151,43 @@ def scale_by_demo(
         _axis.require_local(updates, axis_name)
         splits, tilings, layout = lay_out(updates)
         _layout.check(state.layout, layout, "basis, chunk_size or sharding")
-        grads = jax.tree.leaves(_trees.float32(updates))
-        residuals = jax.tree.leaves(_axis.vary(state.residual, axis_name))
-        live = [i for i, tiling in enumerate(tilings) if tiling.count]
-        tilings = [tilings[i] for i in live]
+        groups = buckets.group(tilings, [math.prod(split.pieces) for split in splits])
 
         def exchange(leaves: list[Any]) -> tuple[list[Any], jax.Array]:
-            leaf_bases = bases.make(basis, (tiling.sides for tiling in tilings), seed, state.count)
-            encode = functools.partial(
-                _encode, top_k=top_k, value_bits=value_bits, fixed_basis=basis != "random"
-            )
-            decode = functools.partial(sparse.decode, value_bits=value_bits, average=average)
+            grads, residuals = zip(*leaves, strict=True)
+            tilings = [group.tiling for group in groups]
+            matrices = bases.make(basis, (tiling.sides for tiling in tilings), seed, state.count)
             with jax.named_scope("demo_encode"):
                 encoded = [
-                    encode(*leaf, b, *_trees.float32((decay, alpha)), tiling=t)
-                    for leaf, b, t in zip(leaves, leaf_bases, tilings, strict=True)
+                    encode(group.join(grads), group.join_tiles(residuals), b, tiling=group.tiling)
+                    for group, b in zip(groups, matrices, strict=True)
                 ]
-            remainders, messages, energies = zip(*encoded, strict=True)
             with jax.named_scope("demo_exchange"):
+                messages = [message for _, message, _ in encoded]
                 received = sparse.all_gather(messages, tilings, value_bits, axis_name)
-            with jax.named_scope("demo_decode"):
-                means = [
-                    decode(m, b, tiling=t)
-                    for m, b, t in zip(received, leaf_bases, tilings, strict=True)
-                ]
-            return list(zip(means, remainders, strict=True)), jnp.stack(energies)
 
-        shared = [jnp.zeros(grad.shape, jnp.float32) if grad.size == 0 else grad for grad in grads]
-        energy = state.energy
-        if live:
-            inputs = [(grads[i], residuals[i]) for i in live]
-            results, energy = _shards.per_shard(exchange, [splits[i] for i in live], inputs)
-            for i, result in zip(live, results, strict=True):
-                shared[i], residuals[i] = result
-        residual = _trees.refill(state.residual, residuals)
+            # Empty leaves are in no bucket.
+            means = {i: jnp.zeros(g.shape, jnp.float32) for i, g in enumerate(grads) if not g.size}
+            left = dict(enumerate(residuals))
+            energies = [jnp.zeros(2, jnp.float32)] * len(leaves)
+            for group, b, own, everyones in zip(groups, matrices, encoded, received, strict=True):
+                with jax.named_scope("demo_decode"):
+                    means |= group.split(decode(everyones, b, tiling=group.tiling))
+                left |= group.split_tiles(own[0])
+                energies[group.members[0]] = own[2]
+            return [(means[i], left[i]) for i in range(len(leaves))], jnp.stack(energies)
+
+        count = optax.safe_increment(state.count)
+        if not groups:
+            zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), updates)
+            return zeros, state._replace(count=count)
+        inputs = (_trees.float32(updates), _axis.vary(state.residual, axis_name))
+        inputs_by_leaf = list(zip(*map(jax.tree.leaves, inputs), strict=True))
+        outputs, energy = _shards.per_shard(exchange, splits, inputs_by_leaf)
+        means, residuals = zip(*outputs, strict=True)
         return (
-            _trees.cast_like(_trees.refill(updates, shared), params, updates),
-            ScaleByDemoState(optax.safe_increment(state.count), residual, energy, state.layout),
+            _trees.cast_like(_trees.refill(updates, means), params, updates),
+            ScaleByDemoState(count, _trees.refill(state.residual, residuals), energy, state.layout),
         )
 
     return optax.GradientTransformation(init, update)
@@ -169,45 +198,44 @@ def _encode(
     grad: jax.Array,
     residual: jax.Array,
     basis: bases.Basis,
+    *,
     decay: jax.Array,
     alpha: jax.Array,
-    *,
     tiling: Tiling,
     top_k: int,
     value_bits: int,
     fixed_basis: bool,
 ) -> tuple[jax.Array, sparse.Message, jax.Array]:
-    """One leaf's new residual, its message, and the energy of the kept coefficients."""
+    """One bucket's new residual, its message, and the energy of the kept coefficients."""
+    decay, alpha = _trees.float32((decay, alpha))
 
-    def step(residual: jax.Array, grad_tiles: jax.Array) -> tuple[jax.Array, Any]:
-        # The transform is linear, so a fixed basis lets M stay in the transform domain.
-        if fixed_basis:
-            momentum = decay * residual + bases.forward(grad_tiles, basis)
-        else:
-            momentum = bases.forward(decay * residual + grad_tiles, basis)
-        message, kept = sparse.select(momentum, top_k, value_bits)
-        indices, sent = sparse.read(message, value_bits)
-        momentum = sparse.add_at(momentum, indices, -alpha * sent)
-        residual = momentum if fixed_basis else bases.inverse(momentum, basis)
-        return residual, (message, kept, kept - alpha * sent)
+    def select(momentum: jax.Array) -> tuple[jax.Array, Any]:
+        return momentum, sparse.select(momentum, top_k, value_bits)
+
+    # The transform is linear, so a fixed basis lets M stay in the transform domain.
+    def whole() -> Any:
+        return select(decay * residual + bases.forward(tiling.split(grad), basis))
 
     def sliced(slab: Tiling, count: int) -> Any:
-        def in_place(residual: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-            i, grad_rows = inputs
-            new, outputs = step(
-                lax.dynamic_index_in_dim(residual, i, 0, False), slab.split(grad_rows)
-            )
-            return lax.dynamic_update_index_in_dim(residual, new, i, 0), outputs
+        def in_place(momentum: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
+            i, rows = inputs
+            old = lax.dynamic_index_in_dim(momentum, i, keepdims=False)
+            new, selected = select(decay * old + bases.forward(slab.split(rows), basis))
+            return lax.dynamic_update_index_in_dim(momentum, new, i, 0), selected
 
         inputs = (jnp.arange(count), tiling.pad(grad).reshape(count, *slab.shape))
-        outputs = lax.scan(in_place, residual.reshape(count, slab.count, -1), inputs)
+        outputs = lax.scan(in_place, residual.reshape(count, slab.count, -1), inputs, unroll=2)
         return jax.tree.map(lambda x: x.reshape(tiling.count, x.shape[-1]), outputs)
 
-    new_residual, (message, kept, left) = slabs.dispatch(
-        tiling, lambda: step(residual.reshape(tiling.count, -1), tiling.split(grad)), sliced
-    )
-    energy = jnp.stack([jnp.sum(kept**2), jnp.sum(left**2)])
-    return new_residual.reshape(residual.shape), message, energy
+    if fixed_basis:
+        momentum, (message, kept) = slabs.dispatch(tiling, whole, sliced)
+    else:
+        momentum = bases.forward(decay * residual + tiling.split(grad), basis)
+        message, kept = sparse.select(momentum, top_k, value_bits)
+    indices, sent = sparse.read(message, value_bits)
+    momentum = sparse.add_at(momentum, indices, -alpha * sent)
+    energy = jnp.stack([jnp.sum(kept**2), jnp.sum((kept - alpha * sent) ** 2)])
+    return momentum if fixed_basis else bases.inverse(momentum, basis), message, energy
 
 
 def demo(
@@ -256,17 +284,10 @@ def demo(
     References:
         Peng et al., DeMo: Decoupled Momentum Optimization, https://arxiv.org/abs/2411.19870
     """
+    sign = update_rule == "sign"
     return optax.chain(
-        scale_by_demo(
-            axis_name=axis_name,
-            decay=decay,
-            top_k=top_k,
-            chunk_size=chunk_size,
-            alpha=alpha,
-            basis=basis,
-            value_bits=value_bits,
-            average=average,
-            seed=seed,
+        _scale_by_demo(
+            axis_name, decay, top_k, chunk_size, alpha, basis, value_bits, average, seed, sign
         ),
         _update_rules.make(update_rule, muon_weight_dimension_numbers),
         _finish.descend(learning_rate, weight_decay, weight_decay_mask),

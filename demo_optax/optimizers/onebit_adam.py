@@ -68,14 +68,12 @@ def scale_by_onebit_adam(
     def warm_up(grads: optax.Updates, state: ScaleByOneBitAdamState) -> Any:
         grads = _axis.mean(grads, axis_name)
         mu, variance = rule.momentum(state.mu, grads), rule.refresh(state.variance, grads)
-        state = state._replace(phase=jnp.int32(_adam.DENSE), mu=mu, variance=variance)
-        return rule.direction(mu, variance, state.count), state
+        return state._replace(phase=jnp.int32(_adam.DENSE), mu=mu, variance=variance)
 
     @_axis.branch("onebit")
     def compressed(grads: optax.Updates, state: ScaleByOneBitAdamState) -> Any:
         mu, errors = onebit.mean(rule.momentum(state.mu, grads), state.errors, axis_name)
-        state = state._replace(phase=jnp.int32(_adam.ONEBIT), mu=mu, errors=errors)
-        return rule.safe_direction(mu, state.variance, state.count), state
+        return state._replace(phase=jnp.int32(_adam.ONEBIT), mu=mu, errors=errors)
 
     def update(
         updates: optax.Updates, state: ScaleByOneBitAdamState, params: optax.Params | None = None
@@ -84,9 +82,10 @@ def scale_by_onebit_adam(
         state = state._replace(
             count=optax.safe_increment(state.count), errors=onebit.localize(state.errors, axis_name)
         )
-        direction, state = lax.cond(
-            state.count <= freeze_step, warm_up, compressed, _trees.float32(updates), state
-        )
+        frozen = state.count > freeze_step
+        state = lax.cond(frozen, compressed, warm_up, _trees.float32(updates), state)
+        # Outside the branches, the direction fuses with whatever applies it.
+        direction = rule.direction(state.mu, state.variance, state.count, frozen)
         return _trees.cast_like(direction, params, updates), state
 
     return optax.GradientTransformation(init, update)

@@ -126,17 +126,20 @@ def onebit_lamb(
             errors=onebit.init(params, axis_name, fused=True),
         )
 
-    def decayed(direction: optax.Updates, params: optax.Params, count: jax.Array) -> optax.Updates:
-        strength = _adam.current(weight_decay, count - 1)
-        return optax.tree.add(direction, _adam.decay_term(params, strength, weight_decay_mask))
+    def directions(state: OneBitLambState, params: optax.Params, frozen: Any) -> tuple[Any, Any]:
+        """Adam's direction, without and with weight decay."""
+        adam = rule.direction(state.mu, state.variance, state.count, frozen)
+        strength = _adam.current(weight_decay, state.count - 1)
+        return adam, _adam.add_decay(adam, params, strength, weight_decay_mask)
 
     @_axis.branch("dense")
     def warm_up(grads: optax.Updates, state: OneBitLambState, params: optax.Params) -> Any:
         grads = _axis.mean(grads, axis_name)
         mu, variance = rule.momentum(state.mu, grads), rule.refresh(state.variance, grads)
-        direction = decayed(rule.direction(mu, variance, state.count), params, state.count)
+        state = state._replace(mu=mu, variance=variance, fresh_nu=variance.nu)
 
-        param_norms, direction_norms = _norms(_trees.float32(params)), _norms(direction)
+        param_norms = _norms(_trees.float32(params))
+        direction_norms = _norms(directions(state, params, False)[1])
         defined = (param_norms > 0) & (direction_norms > 0)
         trust = jnp.clip(_ratio(param_norms, direction_norms), min_coeff, max_coeff)
         average = coeff_beta * state.layers.average + (1 - coeff_beta) * trust
@@ -147,10 +150,7 @@ def onebit_lamb(
             average_count=state.layers.average_count + defined.astype(jnp.int32),
             momentum_scale=_ratio(_adam.mean_of_positive(sizes), sizes),
         )
-        phase = jnp.int32(_adam.DENSE)
-        return direction, OneBitLambState(
-            state.count, phase, mu, variance, variance.nu, layers, state.errors
-        )
+        return state._replace(phase=jnp.int32(_adam.DENSE), layers=layers)
 
     @_axis.branch("onebit")
     def compressed(grads: optax.Updates, state: OneBitLambState, params: optax.Params) -> Any:
@@ -158,25 +158,25 @@ def onebit_lamb(
         scaled = _scale(rule.momentum(state.mu, grads), layers.momentum_scale)
         scaled, errors = onebit.mean(scaled, state.errors, axis_name, fused=True)
         mu = _scale(scaled, 1 / layers.momentum_scale)
-        implied_grads = jax.tree.map(lambda new, old: (new - b1 * old) / (1 - b1), mu, state.mu)
+        gain = 1 / (1 - b1)
+        implied_grads = jax.tree.map(lambda new, old: (new - b1 * old) * gain, mu, state.mu)
         fresh_nu = optax.tree.update_moment_per_elem_norm(implied_grads, state.fresh_nu, b2, 2)
-        adam_direction = rule.safe_direction(mu, variance, state.count)
-        direction = decayed(adam_direction, params, state.count)
+        state = state._replace(mu=mu, fresh_nu=fresh_nu, errors=errors)
 
         frozen, fresh = rule.root(variance.nu, variance.count), rule.root(fresh_nu, state.count)
-        factor = _adam.per_leaf(jax.tree.map(lambda a, b: jnp.max(a / b, initial=0), frozen, fresh))
-        # The part of the step that is weight decay needs no adjustment.
-        adam_share = jnp.minimum(1, _ratio(_norms(adam_direction), _norms(direction)))
-        factor = jnp.clip(adam_share * factor + (1 - adam_share), factor_min, factor_max)
+        ratios = jax.tree.map(_ratio, frozen, fresh)
+        factor = _adam.per_leaf(jax.tree.map(lambda ratio: jnp.max(ratio, initial=0), ratios))
+        if not (isinstance(weight_decay, int | float) and weight_decay == 0):
+            # The part of the step that is weight decay needs no adjustment.
+            adam_share = jnp.minimum(1, _ratio(*map(_norms, directions(state, params, True))))
+            factor = adam_share * factor + (1 - adam_share)
+        factor = jnp.clip(factor, factor_min, factor_max)
         change = factor_threshold * layers.factor
         factor = jnp.clip(factor, layers.factor - change, layers.factor + change)
         average = _ratio(layers.average, rule.correction(coeff_beta, layers.average_count))
         average = jnp.where(layers.average_count > 0, average, 1)
         layers = layers._replace(coefficient=average * factor, factor=factor)
-        phase = jnp.int32(_adam.ONEBIT)
-        return direction, OneBitLambState(
-            state.count, phase, mu, variance, fresh_nu, layers, errors
-        )
+        return state._replace(phase=jnp.int32(_adam.ONEBIT), layers=layers)
 
     def update(
         updates: optax.Updates, state: OneBitLambState, params: optax.Params | None = None
@@ -187,9 +187,10 @@ def onebit_lamb(
         state = state._replace(
             count=optax.safe_increment(state.count), errors=onebit.localize(state.errors, axis_name)
         )
-        direction, state = lax.cond(
-            state.count <= freeze_step, warm_up, compressed, _trees.float32(updates), state, params
-        )
+        frozen = state.count > freeze_step
+        state = lax.cond(frozen, compressed, warm_up, _trees.float32(updates), state, params)
+        # Computed again, since a result of the branches would be a temporary copy of the model.
+        _, direction = directions(state, params, frozen)
         return _trees.cast_like(_scale(direction, -rate * state.layers.coefficient), params), state
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))

@@ -128,16 +128,10 @@ def zero_one_adam(
     @_axis.branch("dense")
     def refresh_variance(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
         grads = _axis.mean(grads, axis_name)
-        mu, variance = rule.momentum(state.mu, grads), rule.refresh(state.variance, grads)
-        direction = optax.tree.where(
-            variance.count == state.count,  # no step has been compressed yet
-            rule.direction(mu, variance, state.count),
-            rule.safe_direction(mu, variance, state.count),
-        )
-        return optax.tree.scale(-rate, direction), state._replace(
+        return rate, state._replace(
             phase=jnp.int32(_adam.DENSE),
-            mu=mu,
-            variance=variance,
+            mu=rule.momentum(state.mu, grads),
+            variance=rule.refresh(state.variance, grads),
             variance_interval=state.variance_interval.use(var_update_scaler),
             errors=carry_over(state.errors, state.count),
         )
@@ -145,46 +139,44 @@ def zero_one_adam(
     @_axis.branch("onebit")
     def exchange_grads(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
         grads, errors = onebit.mean(grads, state.errors, axis_name)
-        mu = rule.momentum(state.mu, grads)
-        step = optax.tree.scale(-rate, rule.safe_direction(mu, state.variance, state.count))
-        errors = carry_over(errors, state.count)
-        return step, state._replace(phase=jnp.int32(_adam.ONEBIT), mu=mu, errors=errors)
+        return rate, state._replace(
+            phase=jnp.int32(_adam.ONEBIT),
+            mu=rule.momentum(state.mu, grads),
+            errors=carry_over(errors, state.count),
+        )
 
     def carry_over(errors: onebit.OneBitErrors, count: jax.Array) -> onebit.OneBitErrors:
         # Errors of gradients mean nothing to the second phase, which exchanges displacements.
-        worker, server = jax.tree.map(
-            lambda error: jnp.where(count > var_freeze_step, 0, error),
-            (errors.worker, errors.server),
-        )
-        return errors._replace(worker=worker, server=server)
+        return onebit.forget(errors, count > var_freeze_step)
 
-    @_axis.branch("local")
-    def step_locally(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
+    def move(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> ZeroOneAdamState:
         own_mu = rule.momentum(optax.tree.add(state.mu, state.mu_offset), grads)
-        direction = rule.safe_direction(own_mu, state.variance, state.count)
-        return optax.tree.zeros_like(state.mu), state._replace(
-            phase=jnp.int32(_adam.LOCAL),
+        direction = rule.direction(own_mu, state.variance, state.count, True)
+        return state._replace(
             offset=optax.tree.add_scale(state.offset, -rate, direction),
             mu_offset=optax.tree.sub(own_mu, state.mu),
             rate_sum=state.rate_sum + rate,
             exchange_interval=state.exchange_interval.use(local_step_scaler, local_step_clipper),
         )
 
+    @_axis.branch("local")
+    def step_locally(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
+        return jnp.zeros_like(rate), move(grads, state, rate)._replace(phase=jnp.int32(_adam.LOCAL))
+
     @_axis.branch("sync")
     def exchange_progress(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
-        _, state = step_locally(grads, state, rate)
-        root = rule.safe_root(state.variance)
-        progress, errors = onebit.mean(optax.tree.mul(state.offset, root), state.errors, axis_name)
-        step = rule.bound(optax.tree.div(progress, root), times=state.rate_sum)
-        to_momentum = -rule.correction(b1, state.count) / state.rate_sum
-        zeros = optax.tree.zeros_like(state.offset)
-        return step, state._replace(
+        state = move(grads, state, rate)
+        progress = optax.tree.mul(state.offset, rule.safe_root(state.variance))
+        progress, errors = onebit.mean(progress, state.errors, axis_name)
+        # The momentum that makes the mean progress in one step, at the sum of the rates.
+        mu = optax.tree.scale(-rule.correction(b1, state.count) / state.rate_sum, progress)
+        return state.rate_sum, state._replace(
             phase=jnp.int32(_adam.ONEBIT),
-            mu=optax.tree.scale(to_momentum, progress),
-            offset=zeros,
-            mu_offset=zeros,
+            mu=mu,
             rate_sum=jnp.zeros_like(state.rate_sum),
             errors=errors,
+            offset=optax.tree.zeros_like(state.offset),
+            mu_offset=optax.tree.zeros_like(state.mu_offset),
         )
 
     def update(
@@ -203,7 +195,8 @@ def zero_one_adam(
         refresh_due = count % state.variance_interval.steps == 0
         # A window whose rates are all zero has no progress to share.
         exchange_due = (count % state.exchange_interval.steps == 0) & (state.rate_sum + rate > 0)
-        step, state = lax.switch(
+        # Each branch returns the rate at which the shared weights follow the shared momentum.
+        shared_rate, state = lax.switch(
             jnp.where(
                 count - 1 <= var_freeze_step,
                 jnp.where(refresh_due, 0, 1),
@@ -214,7 +207,10 @@ def zero_one_adam(
             state,
             rate,
         )
-        decay = _adam.decay_term(params, strength, weight_decay_mask)
-        return _trees.cast_like(optax.tree.add_scale(step, -rate, decay), params), state
+        any_compressed = state.variance.count < count
+        direction = rule.direction(state.mu, state.variance, count, any_compressed)
+        step = optax.tree.scale(-shared_rate, direction)
+        step = _adam.add_decay(step, params, -rate * strength, weight_decay_mask)
+        return _trees.cast_like(step, params), state
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))

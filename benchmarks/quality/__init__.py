@@ -1,0 +1,1 @@
+"""Training quality on a small workload: the recipe, and the papers' experiments."""

@@ -1,0 +1,57 @@
+"""Text as bytes, and batches that depend only on the seed and the step."""
+
+import sysconfig
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+VALIDATION_SHARE = 0.1
+
+
+def read(paths: Sequence[Path]) -> np.ndarray:
+    """The files' text as UTF-8 bytes. With no files, the source of Python's standard library."""
+    paths = paths or sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    text = "\n".join(_read_one(path).rstrip("\n") for path in paths) + "\n"
+    return np.frombuffer(unicodedata.normalize("NFC", text).encode(), np.uint8)
+
+
+def _read_one(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"--text {path}: {error.strerror}. Give the path of a file.") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"--text {path} is not UTF-8 at byte {error.start}. Save it as plain UTF-8 text."
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"--text {path} has NUL bytes, as UTF-16 does. Save it as UTF-8 text.")
+    return text
+
+
+def split(tokens: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """The training tokens, and the last tenth for validation."""
+    held_out = int(len(tokens) * VALIDATION_SHARE)
+    if held_out <= context:
+        raise ValueError(
+            f"--text has {len(tokens)} bytes, but a context of {context} needs at least "
+            f"{round((context + 1) / VALIDATION_SHARE)}. Give more text, or lower --context."
+        )
+    return tokens[:-held_out], tokens[-held_out:]
+
+
+def _windows(tokens: np.ndarray, starts: np.ndarray, context: int) -> np.ndarray:
+    return tokens[starts[:, None] + np.arange(context + 1)].astype(np.int32)
+
+
+def batch(tokens: np.ndarray, size: int, context: int, seed: int, step: int) -> np.ndarray:
+    """[size, context + 1] tokens. Nothing but the step is needed to resume the data order."""
+    starts = np.random.default_rng([seed, step]).integers(len(tokens) - context, size=size)
+    return _windows(tokens, starts, context)
+
+
+def evenly_spaced(tokens: np.ndarray, size: int, context: int) -> np.ndarray:
+    starts = np.linspace(0, len(tokens) - context - 1, size).astype(int)
+    return _windows(tokens, starts, context)
