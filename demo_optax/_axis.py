@@ -1,5 +1,6 @@
 """Collectives over an optional axis, the same under shard_map, pmap and vmap."""
 
+import re
 from typing import Any
 
 import jax
@@ -9,11 +10,15 @@ from jax import lax
 AxisName = str | None
 
 # Named scopes that `traffic` and `plan` read back to label the branches of a step.
-BRANCH_SCOPE = "dx_branch_"
+_BRANCH_SCOPE = "dx_branch_"
 
 
 def branch(name: str) -> Any:
-    return jax.named_scope(BRANCH_SCOPE + name)
+    return jax.named_scope(_BRANCH_SCOPE + name)
+
+
+def branch_names(scope: str) -> list[str]:
+    return re.findall(_BRANCH_SCOPE + "([a-z]+)", scope)
 
 
 def size(axis_name: AxisName) -> int:

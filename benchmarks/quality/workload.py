@@ -84,7 +84,9 @@ def train(run: Run, path: Path) -> tuple[float, dict[str, np.ndarray]]:
             params, state = carry
             value, grads = value_and_grad(dx.local_params(params, state, AXIS), batch)
             updates, state = tx.update(grads, state, params)
-            return (optax.apply_updates(params, updates), state), dx.metrics(state) | {"loss": value}
+            return (optax.apply_updates(params, updates), state), dx.metrics(state) | {
+                "loss": value
+            }
 
         (params, _), history = lax.scan(step, (params, tx.init(params)), batches)
         return lax.pmean((params, history), AXIS)

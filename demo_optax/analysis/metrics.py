@@ -6,10 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
-from jax.sharding import PartitionSpec as P
 
-from demo_optax import _checks, _shards, _trees
+from demo_optax import _trees
 from demo_optax.exchange import onebit
 from demo_optax.optimizers.demo import ScaleByDemoState
 from demo_optax.optimizers.onebit_adam import ScaleByOneBitAdamState

@@ -215,9 +215,7 @@ def _send(leaves: list[_Leaf], *, workers: int) -> tuple[list[_Leaf], _Signs]:
 
 
 @jax.jit
-def _serve(
-    leaves: list[_Leaf], message: _Signs, position: jax.Array
-) -> tuple[list[_Leaf], _Signs]:
+def _serve(leaves: list[_Leaf], message: _Signs, position: jax.Array) -> tuple[list[_Leaf], _Signs]:
     (workers, length), entries = message.positive.shape, sum(leaf.value.size for leaf in leaves)
     shapes, old_scale = [leaf.server.shape for leaf in leaves], leaves[0].scales.ravel()[1]
     means = _cut(message.values().mean(axis=0), shapes)

@@ -10,8 +10,8 @@ import optax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _axis, _checks, _shards, _trees
-from demo_optax.workers import _probe, _specs
+from demo_optax import _axis, _checks, _shards, _specs, _trees
+from demo_optax.workers import _probe
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _axis, _checks, _shards, _trees
+from demo_optax import _axis, _checks, _shards, _specs, _trees
 from demo_optax.optimizers.zero_one_adam import ZeroOneAdamState
-from demo_optax.workers import _specs
 
 Offsets = dict[_trees.Names, jax.Array]
 

@@ -1,0 +1,98 @@
+"""Just enough of XLA's text format to follow collectives through a scheduled module."""
+
+import dataclasses
+import math
+import re
+
+import numpy as np
+
+_HEADER = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*|)$")
+_ARRAY = re.compile(r"([a-z]\w*)\[([\d,]*)\]")
+_CALLEES = re.compile(
+    r"\b(?:calls|body|condition|to_apply|(?:true|false)_computation)=(%[\w.-]+)"
+    r"|branch_computations=\{(.*?)\}"
+)
+_NAME = re.compile(r"%([\w.-]+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    name: str
+    type: str
+    opcode: str
+    operands: list[str]
+    attributes: str
+
+    def attribute(self, pattern: str) -> str | None:
+        match = re.search(pattern, self.attributes)
+        return match[1] if match else None
+
+    @property
+    def callees(self) -> list[str]:
+        return _NAME.findall(" ".join(sum(_CALLEES.findall(self.attributes), ())))
+
+    @property
+    def bytes(self) -> int:
+        bits = 0
+        for dtype, dims in _ARRAY.findall(self.type):
+            width = re.search(r"\d+", dtype)
+            bits += (int(width[0]) if width else 8) * math.prod(_integers(dims))
+        return bits // 8
+
+
+# Instructions by name, in the order of the schedule.
+Computation = dict[str, Instruction]
+
+
+def parse(text: str) -> tuple[dict[str, Computation], str]:
+    """The computations by name, and the name of the entry."""
+    computations: dict[str, Computation] = {}
+    current: Computation = {}
+    entry = ""
+    for line in text.splitlines():
+        if header := _HEADER.match(line):
+            current = computations[header[2]] = {}
+            entry = header[2] if header[1] else entry
+        elif match := _INSTRUCTION.match(line):
+            name, kind, opcode, operands, attributes = match.groups()
+            current[name] = Instruction(name, kind, opcode, _NAME.findall(operands), attributes)
+    return computations, entry
+
+
+def device_groups(instruction: Instruction, devices: int) -> list[list[int]]:
+    """The sets of devices that talk to each other, in any of XLA's three notations."""
+    if listed := instruction.attribute(r"(?:replica_groups|source_target_pairs)=\{(\{.*?\})\}"):
+        return [_integers(group) for group in re.findall(r"\{(.*?)\}", listed)]
+    if iota := re.search(r"replica_groups=\[([\d,]+)\]<=(\S+)", instruction.attributes):
+        return _device_order(iota[2]).reshape(_integers(iota[1])).tolist()
+    mesh = re.search(r"replica_groups=mesh\[(.*?)\](.*?) \{(.*?)\}", instruction.attributes)
+    return _mesh_groups(*mesh.groups()) if mesh else [list(range(devices))]
+
+
+def _integers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def _device_order(text: str) -> np.ndarray:
+    """Reads "[2,4]T(1,0)", a transposed iota, or a plain list."""
+    iota = re.search(r"\[([\d,]+)\](?:T\(([\d,]+)\))?", text)
+    if not iota:
+        return np.array(_integers(text))
+    shape = _integers(iota[1])
+    ids = np.arange(math.prod(shape)).reshape(shape)
+    return (ids.transpose(_integers(iota[2])) if iota[2] else ids).ravel()
+
+
+def _mesh_groups(axes: str, order: str, used: str) -> list[list[int]]:
+    sizes = {name: int(size) for name, size in re.findall(r"'(.*?)'=(\d+)", axes)}
+    count = math.prod(sizes.values())
+    ids = _device_order(order) if order else np.arange(count)
+    position = dict(zip(sizes, np.indices(list(sizes.values())).reshape(-1, count), strict=True))
+    # Devices share a group when they agree on all but the used axes. 'x':(2)4 is a factor of x.
+    for name, before, size in re.findall(r"'(.*?)'(?::\((\d+)\)(\d+))?", used):
+        length = int(size or sizes[name])
+        stride = sizes[name] // int(before or 1) // length
+        position[name] = position[name] - position[name] // stride % length * stride
+    group = np.ravel_multi_index(list(position.values()), list(sizes.values()))
+    return [ids[group == key].tolist() for key in np.unique(group)]

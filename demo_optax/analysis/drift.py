@@ -1,0 +1,73 @@
+"""Checking that arrays which are typed as replicated really are."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from demo_optax import _checks, _shards, _specs
+
+
+def replica_drift(params: optax.Params, mesh: jax.sharding.Mesh, axis_name: str) -> jax.Array:
+    """The largest difference between two replicas of any weight, on any mesh axis.
+
+    It reads each device's own buffer, so call it on the arrays that a step returned. While the
+    workers agree, only a checksum crosses `axis_name`.
+
+    Args:
+        params: A tree of arrays on the mesh.
+        mesh: The device mesh.
+        axis_name: The mesh axis of the workers.
+
+    Returns:
+        A float32 scalar, which is 0 for identical replicas.
+    """
+    _checks.mesh_axis(mesh, axis_name)
+    leaves = [leaf for leaf in jax.tree.leaves(params) if leaf.size]
+    return _drift(leaves, mesh, axis_name, tuple(map(_specs.known_axes, leaves)))
+
+
+def _checksum(leaf: jax.Array) -> jax.Array:
+    bits = lax.bitcast_convert_type(leaf, jnp.uint32).ravel()
+    # Mixing in the position and scrambling keeps two differences from cancelling.
+    mixed = (bits ^ (bits >> 16)) * (2 * jnp.arange(leaf.size, dtype=jnp.uint32) + 1)
+    return jnp.sum((mixed ^ (mixed >> 15)) * jnp.uint32(0x9E3779B1), dtype=jnp.uint32)
+
+
+def _spread(leaf: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    # A NaN on one replica alone must show, and all-reduces may drop NaNs.
+    leaf = jnp.nan_to_num(leaf, nan=jnp.inf, posinf=jnp.inf, neginf=-jnp.inf)
+    high, low = lax.pmax(leaf, axes), lax.pmin(leaf, axes)
+    return jnp.max(jnp.where(high == low, 0, high - low))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _drift(
+    leaves: list[jax.Array], mesh: Any, axis_name: str, splits: tuple[_shards.DimAxes, ...]
+) -> jax.Array:
+    replicated = [tuple(a for a in mesh.axis_names if a not in sum(s, ())) for s in splits]
+
+    def on_device(leaves: list[jax.Array]) -> jax.Array:
+        pairs = [
+            (leaf.astype(jnp.float32), axes) for leaf, axes in zip(leaves, replicated, strict=True)
+        ]
+        sums = [_checksum(leaf) for leaf, axes in pairs if axis_name in axes]
+        checksums = jnp.array(sums, jnp.uint32) if sums else jnp.zeros(1, jnp.uint32)
+        differ = jnp.any(lax.pmax(checksums, axis_name) != lax.pmin(checksums, axis_name))
+
+        def largest(skipped: str | None) -> jax.Array:
+            spreads = [_spread(x, tuple(a for a in axes if a != skipped)) for x, axes in pairs]
+            return jnp.max(jnp.array(spreads, jnp.float32), initial=0)
+
+        any_differ = lax.pmax(differ.astype(jnp.int32), mesh.axis_names) > 0
+        drift = lax.cond(any_differ, lambda: largest(None), lambda: largest(axis_name))
+        return lax.pmax(drift, mesh.axis_names)
+
+    specs = [_shards.spec(split) for split in splits]
+    return jax.shard_map(on_device, mesh=mesh, in_specs=(specs,), out_specs=P(), check_vma=False)(
+        leaves
+    )

@@ -1,0 +1,18 @@
+"""Matmuls and layers whose collectives run while other matmuls do.
+
+Call them inside `shard_map` on local shards, like `lax.psum`. They change the order of the work,
+not its result or its bytes. See Wang et al., Domino, https://arxiv.org/abs/2409.15241
+"""
+
+from demo_optax.domino._pipeline import Sublayer, pipeline
+from demo_optax.domino._ring import all_gather_matmul, matmul_reduce_scatter
+from demo_optax.domino._tiled import column_parallel_matmul, row_parallel_matmul
+
+__all__ = [
+    "row_parallel_matmul",
+    "column_parallel_matmul",
+    "all_gather_matmul",
+    "matmul_reduce_scatter",
+    "pipeline",
+    "Sublayer",
+]

@@ -1,0 +1,46 @@
+"""Fences, without which XLA merges the tiles back into one matmul and one blocking collective."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from demo_optax import _axis, _checks, _trees
+
+
+def is_float(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def fence(tree: Any, after: Any = ()) -> Any:
+    """Returns `tree` once all of it, and `after`, has been computed.
+
+    A barrier may type all its results as varying if one is, so replicated values go in `after`.
+    """
+    leaves = jax.tree.leaves(tree)
+    floats = {i: leaf for i, leaf in enumerate(leaves) if is_float(leaf)}
+    waited_for = [lax.stop_gradient(leaf) for leaf in jax.tree.leaves(after) if is_float(leaf)]
+    floats, _ = lax.optimization_barrier((floats, waited_for))
+    return _trees.refill(tree, [floats.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+
+def vary_together(x: jax.Array, w: jax.Array, *axis_names: str) -> tuple[jax.Array, jax.Array]:
+    """Casts once, before tiling: each cast is an all-reduce in the backward pass."""
+    axes = _axis.varying_axes(x) | _axis.varying_axes(w) | set(axis_names)
+    return _axis.vary((x, w), *sorted(axes))
+
+
+def check_matmul(x: jax.Array, w: jax.Array, axis_name: str) -> None:
+    _axis.size(axis_name)
+    if x.ndim < 2 or w.ndim != 2 or x.shape[-1] != w.shape[0]:
+        raise ValueError(
+            f"x has shape {x.shape} and w has shape {w.shape} on this device, but they must be "
+            f"(..., rows, k) and (k, columns). Check how each is sharded over {axis_name!r}."
+        )
+
+
+def check_tiles(name: str, tiles: int, size: int, what: str) -> None:
+    _checks.size(name, tiles)
+    if size % tiles:
+        raise ValueError(f"{name}={tiles} does not divide the {size} {what}. Use a divisor.")

@@ -1,0 +1,69 @@
+"""Creating a module's parameters sharded, and running the module on its shards."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from demo_optax import _checks, _shards, _specs, _trees
+
+
+def current_mesh(axis_name: str) -> jax.sharding.AbstractMesh:
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        raise ValueError("demo_optax.nn needs a mesh: create and call it under jax.set_mesh(mesh).")
+    _checks.mesh_axis(mesh, axis_name)
+    return mesh
+
+
+def check_divides(name: str, size: int, axis_name: str) -> None:
+    _checks.size(name, size)
+    devices = current_mesh(axis_name).shape[axis_name]
+    if size % devices:
+        raise ValueError(
+            f"{name}={size} cannot be split between the {devices} devices of {axis_name!r}. "
+            f"Use a multiple of {devices}."
+        )
+
+
+def param(value: jax.Array, spec: P, axis_name: str) -> nnx.Param:
+    # Not Flax's own sharding metadata, which nnx.Optimizer would apply to per-worker state too.
+    explicit = axis_name in _specs.explicit_axes(current_mesh(axis_name))
+    place: Any = jax.reshard if explicit else lax.with_sharding_constraint
+    return nnx.Param(place(value, spec), local_spec=spec)
+
+
+def run(
+    fn: Callable[..., jax.Array],
+    module: nnx.Module,
+    x: jax.Array,
+    *shared: Any,
+    axis_name: str,
+    split_input: bool = False,
+    split_output: bool = False,
+) -> jax.Array:
+    """`fn(module, x, *shared)` on each device. The flags say whether the features are sharded."""
+    mesh = current_mesh(axis_name)
+    graph, state = nnx.split(module)
+    specs = [v.get_metadata().get("local_spec", P()) for _, v in _trees.find(state, nnx.Variable)]
+    leading = [None] * (x.ndim - 1)
+
+    def on_device(leaves: list[jax.Array], *inputs: Any) -> jax.Array:
+        return fn(nnx.merge(graph, _trees.refill(state, leaves)), *inputs)
+
+    def on_mesh(leaves: list[jax.Array], x: jax.Array, shared: Any) -> jax.Array:
+        return jax.shard_map(
+            on_device,
+            in_specs=(specs, P(*leading, axis_name if split_input else None), *[P()] * len(shared)),
+            out_specs=P(*leading, axis_name if split_output else None),
+            axis_names={axis_name, *(name for name, size in mesh.shape.items() if size == 1)},
+        )(leaves, x, *shared)
+
+    # A shard_map over some axes only needs jit, and gathers its operands over Explicit ones.
+    batch_axes = _specs.keep(_specs.known_axes(x)[:-1], lambda name: name != axis_name)
+    out_spec = _shards.spec((*batch_axes, (axis_name,) if split_output else ()))
+    mapped = _specs.as_auto(on_mesh, mesh, _specs.explicit_axes(mesh), out_spec)
+    return jax.jit(mapped)(jax.tree.leaves(state), x, shared)
