@@ -74,6 +74,9 @@ def dim_axes(spec: P, rank: int) -> DimAxes:
 
 
 def spec(axes: DimAxes) -> P:
+    # XLA's own results have no trailing None, and another spelling would compile a step again.
+    while axes and not axes[-1]:
+        axes = axes[:-1]
     return P(*(names or None for names in axes))
 
 
@@ -100,35 +103,37 @@ def splits(tree: Any) -> list[Split]:
 
 
 def per_shard(
-    fn: Callable[[list[Any]], tuple[list[Any], Any]],
+    fn: Callable[[list[Any], Any], tuple[list[Any], Any]],
     leaf_splits: list[Split],
     inputs: list[Any],
+    shared: Any,
 ) -> tuple[list[Any], Any]:
     """Runs `fn` once on each device of a worker, on that device's shards of all leaves.
 
     `fn` takes and returns a list with an entry for each leaf, holding arrays whose leading
-    dimensions are split like that leaf. It also returns None, or statistics with a row for each leaf,
-    which come back summed over the leaves and their shards.
+    dimensions are split like that leaf. It also returns None, or statistics with a row for each
+    leaf, which come back summed over the leaves and their shards. Its second argument is `shared`:
+    an array that it closed over instead would be typed for the outer mesh.
     """
     worker = _WORKER.get()
     inner_axes = worker.inner_axes if worker else {}
     # Replicas of a shard share its weight, so that it counts once.
     weights = [math.prod(split.pieces) / math.prod(inner_axes.values()) for split in leaf_splits]
 
-    def run(shards: list[Any]) -> tuple[list[Any], Any]:
-        outputs, statistics = fn(shards)
+    def run(shards: list[Any], shared: Any) -> tuple[list[Any], Any]:
+        outputs, statistics = fn(shards, shared)
         if statistics is None:
             return outputs, None
         total = jnp.sum(statistics * jnp.array(weights, jnp.float32)[:, None], axis=0)
         return outputs, lax.psum(total, tuple(inner_axes)) if inner_axes else total
 
     if worker is None or not inner_axes:
-        return run(inputs)
+        return run(inputs, shared)
     specs = [spec(split.axes) for split in leaf_splits]
     return jax.shard_map(
         run,
-        in_specs=(specs,),
+        in_specs=(specs, P()),
         out_specs=(specs, P()),
         axis_names=set(inner_axes),
         check_vma=False,
-    )(inputs)
+    )(inputs, shared)

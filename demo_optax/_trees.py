@@ -19,6 +19,15 @@ def param_name(path: jax.tree_util.KeyPath) -> Names:
     return names(path[:-1] if wrapped else path)
 
 
+def unwrap(tree: Any) -> Any:
+    """Replaces each NNX Variable by its value, without importing Flax."""
+
+    def is_variable(node: Any) -> bool:
+        return hasattr(node, "get_metadata") and hasattr(node, "get_value")
+
+    return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
+
+
 def find(tree: Any, kind: Any) -> list[tuple[jax.tree_util.KeyPath, Any]]:
     """The outermost nodes of a type, with their paths."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))

@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -69,11 +70,9 @@ class Loop:
         self.mesh, self.specs = mesh, specs
         auto = AxisType.Auto in mesh.axis_types
         self.tx = dx.distribute(tx, mesh, "dp", param_specs=specs if auto else None)
-        self.traces = 0
         self.step = jax.jit(self._step)
 
     def _step(self, params, state, grads):
-        self.traces += 1
         updates, state = self.tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
@@ -100,3 +99,15 @@ def train(tx, params, grads):
     """The history of a run on as many devices as the gradients have workers."""
     loop = Loop(tx, make_mesh(dp=jax.tree.leaves(grads)[0].shape[1]))
     return loop.run(*loop.start(params), grads)
+
+
+def save(path, tree):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, tree)
+
+
+def restore_on_host(path):
+    """NumPy arrays in plain dicts and lists, whichever devices saved them."""
+    checkpointer = ocp.StandardCheckpointer()
+    shapes = checkpointer.metadata(path).item_metadata.tree
+    return checkpointer.restore(path, jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import optax
 
 import demo_optax as dx
@@ -32,9 +33,22 @@ def demo_then_adam(rate: Any, *, b1: float, b2: float = B2, **settings: Any) -> 
     return optax.chain(CLIP, dx.scale_by_demo(axis_name=AXIS, **settings), adam)
 
 
-def demo_then_muon(rate: Any, *, beta: float, **settings: Any) -> Transformation:
-    muon = optax.contrib.muon(rate, beta=beta, weight_decay=WEIGHT_DECAY, consistent_rms=0.2)
+def demo_then_muon(
+    rate: Any, *, beta: float, weight_decay: float = WEIGHT_DECAY, **settings: Any
+) -> Transformation:
+    muon = optax.contrib.muon(rate, beta=beta, weight_decay=weight_decay, consistent_rms=0.2)
     return optax.chain(CLIP, dx.scale_by_demo(axis_name=AXIS, **settings), muon)
+
+
+def muon_then_demo(rate: Any, *, beta: float, **settings: Any) -> Transformation:
+    """Each worker orthogonalises its own momentum, and DeMo compresses that."""
+    numbers = optax.contrib.MuonDimensionNumbers()
+    muon = optax.contrib.scale_by_muon(
+        beta=beta, weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: numbers, tree)
+    )
+    matrices = optax.masked(muon, lambda tree: jax.tree.map(lambda leaf: leaf.ndim == 2, tree))
+    settings = {"weight_decay": WEIGHT_DECAY} | settings
+    return optax.chain(CLIP, matrices, dx.demo(rate, axis_name=AXIS, **settings))
 
 
 def diloco(rate: Any, **settings: Any) -> Transformation:
@@ -54,6 +68,7 @@ OPTIMIZERS: dict[str, Callable[..., Transformation]] = {
     "demo": functools.partial(compressed, dx.demo),
     "demo_then_adam": demo_then_adam,
     "demo_then_muon": demo_then_muon,
+    "muon_then_demo": muon_then_demo,
     "onebit_adam": functools.partial(compressed, dx.onebit_adam, b2=B2),
     "onebit_lamb": functools.partial(compressed, dx.onebit_lamb, b2=B2),
     "zero_one_adam": functools.partial(compressed, dx.zero_one_adam, b2=B2),

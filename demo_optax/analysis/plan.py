@@ -87,7 +87,7 @@ def plan(
         >>> import jax, demo_optax as dx
         >>> params = {"w": jax.ShapeDtypeStruct((1024, 4096), "float32")}
         >>> dx.plan(dx.demo(1e-3, top_k=8, axis_name="dp"), params, "dp", 8)
-        4,194,304 parameters, 8 workers, 16,777,298 bytes of state each
+        4,194,304 parameters, 8 workers, 16,777,291 bytes of state each
         step                    upload    download
         each                    28,672     200,704
         bfloat16 all-reduce  8,388,608  14,680,064
@@ -98,14 +98,16 @@ def plan(
     params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
     grads = jax.tree.map(lambda p: p.update(shape=(workers, *p.shape)), params)
     layout = distributor.layout(params)
-    with distributor.in_mesh():
+    # The ambient mesh may have another size, and only an empty one can replace it.
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), distributor.in_mesh():
         traced = jax.make_jaxpr(distributor.update)(
             grads, layout.state, params, **distributor.example_extra_args
         )
     with _shards.inside(layout.worker):
         pieces = {split.shape: math.prod(split.pieces) for split in _shards.splits(params)}
     tracer = _Tracer(distributor, pieces)
-    traffic = Traffic(tuple(tracer.walk(traced.jaxpr, ())), tuple(dict.fromkeys(tracer.branches)))
+    collectives = tuple(tracer.walk(traced.jaxpr, ()))
+    traffic = Traffic(collectives, tuple(dict.fromkeys(tracer.branches)), (axis_name,))
 
     compressed = any(path.endswith("onebit") for path in traffic.branches)
     step = traffic.select(branch="onebit") if compressed else traffic

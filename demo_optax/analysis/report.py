@@ -3,6 +3,17 @@
 import dataclasses
 from collections.abc import Sequence
 
+from demo_optax import _checks
+
+KINDS = (
+    "all-gather",
+    "all-reduce",
+    "all-to-all",
+    "reduce-scatter",
+    "collective-permute",
+    "collective-broadcast",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
@@ -47,15 +58,21 @@ class Traffic:
     Attributes:
         collectives: The collectives, in the order of the schedule.
         branches: The step's branches, including those with no collective.
+        axes: The axes of the step's mesh.
     """
 
     collectives: tuple[Collective, ...]
-    branches: tuple[str, ...] = ()
+    branches: tuple[str, ...]
+    axes: tuple[str, ...]
 
     def select(
         self, *, axis: str | None = None, kind: str | None = None, branch: str | None = None
     ) -> "Traffic":
         """Those that cross an axis, are of a kind, and run on a step that takes a branch."""
+        # A misspelt name would select nothing, and look like a step that sends nothing.
+        _checks.choice("kind", kind, (None, *KINDS))
+        if axis is not None and axis not in self.axes:
+            raise ValueError(f"axis {axis!r} is not in this step's mesh. Use one of {self.axes}.")
         taken = [path for path in self.branches if f"/{path}".endswith(f"/{branch}")]
         if branch is not None and not taken:
             raise ValueError(f"branch {branch!r} is not in this step. Use one of {self.branches}.")
@@ -72,7 +89,7 @@ class Traffic:
             and (kind is None or kind == c.kind)
             and (branch is None or on_the_way(c.branch))
         )
-        return Traffic(kept, self.branches)
+        return dataclasses.replace(self, collectives=kept)
 
     @property
     def bytes(self) -> int:

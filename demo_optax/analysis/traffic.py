@@ -9,12 +9,9 @@ import numpy as np
 
 from demo_optax import _axis
 from demo_optax.analysis import _hlo
-from demo_optax.analysis.report import Collective, Traffic
+from demo_optax.analysis.report import KINDS, Collective, Traffic
 
-_COLLECTIVE = re.compile(
-    r"(?:ragged-)?(all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
-    r"|collective-broadcast)(?:-start)?"
-)
+_COLLECTIVE = re.compile(f"(?:ragged-)?({'|'.join(KINDS)})(?:-start)?")
 _MATMUL_CALL = r'custom_call_target="[^"]*(gemm|matmul|cudnn\$(?:conv|fmha))'
 
 
@@ -50,7 +47,7 @@ def traffic(compiled: jax.stages.Compiled) -> Traffic:
     meshes = [dict(s.mesh.shape) for s in shardings if isinstance(s, jax.NamedSharding)]
     reader = _Reader(text, max(meshes, key=len, default={}))
     found = tuple(reader.walk(reader.entry, (), 1))
-    return Traffic(found, tuple(dict.fromkeys(reader.branches)))
+    return Traffic(found, tuple(dict.fromkeys(reader.branches)), tuple(reader.mesh))
 
 
 class _Reader:

@@ -13,6 +13,17 @@ def is_float(leaf: jax.Array) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
+@jax.custom_jvp
+def _barrier(values: Any, waited_for: Any) -> Any:
+    return lax.optimization_barrier((values, waited_for))[0]
+
+
+@_barrier.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    # JAX's own rule would put zeros for `waited_for` through the barrier too.
+    return _barrier(*primals), lax.optimization_barrier(tangents[0])
+
+
 def fence(tree: Any, after: Any = ()) -> Any:
     """Returns `tree` once all of it, and `after`, has been computed.
 
@@ -21,7 +32,7 @@ def fence(tree: Any, after: Any = ()) -> Any:
     leaves = jax.tree.leaves(tree)
     floats = {i: leaf for i, leaf in enumerate(leaves) if is_float(leaf)}
     waited_for = [lax.stop_gradient(leaf) for leaf in jax.tree.leaves(after) if is_float(leaf)]
-    floats, _ = lax.optimization_barrier((floats, waited_for))
+    floats = _barrier(floats, waited_for)
     return _trees.refill(tree, [floats.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 

@@ -136,7 +136,7 @@ def mean(
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.float32), tree), errors
     position = _axis.index(axis_name)
 
-    def exchange(leaves: list[_Leaf]) -> tuple[list[_Leaf], None]:
+    def exchange(leaves: list[_Leaf], position: jax.Array) -> tuple[list[_Leaf], None]:
         sent = [_send([leaves[i] for i in members], workers=workers) for members in buffers]
         groups, messages = zip(*sent, strict=True)
         lengths = [message.positive.shape[1] for message in messages]
@@ -157,7 +157,7 @@ def mean(
     trees = (tree, errors.worker, errors.server, errors.scales)
     with jax.named_scope("onebit_exchange"):
         inputs = list(map(_Leaf, *map(jax.tree.leaves, trees)))
-        outputs, _ = _shards.per_shard(exchange, splits, inputs)
+        outputs, _ = _shards.per_shard(exchange, splits, inputs, position)
     means, worker, server, scales = map(_trees.refill, trees, zip(*outputs, strict=True))
     return means, OneBitErrors(worker, server, scales, position, errors.layout)
 

@@ -16,10 +16,10 @@ class _Linear(nnx.Module):
         self, kernel: jax.Array, kernel_spec: P, bias_spec: P | None, axis_name: str
     ) -> None:
         self.axis_name = axis_name
-        self.kernel = _sharded.param(kernel, kernel_spec, axis_name)
+        self.kernel = nnx.Param(kernel, out_sharding=tuple(kernel_spec))
         bias = jnp.zeros(kernel.shape[1], kernel.dtype)
         self.bias = nnx.data(
-            None if bias_spec is None else _sharded.param(bias, bias_spec, axis_name)
+            None if bias_spec is None else nnx.Param(bias, out_sharding=tuple(bias_spec))
         )
 
     def _weights(self, x: jax.Array) -> jax.Array:

@@ -1,14 +1,13 @@
-"""Creating a module's parameters sharded, and running the module on its shards."""
+"""Running a module on the shards of its parameters."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import nnx
-from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _checks, _shards, _specs, _trees
+from demo_optax import _axis, _checks, _shards, _specs, _trees
 
 
 def current_mesh(axis_name: str) -> jax.sharding.AbstractMesh:
@@ -29,13 +28,6 @@ def check_divides(name: str, size: int, axis_name: str) -> None:
         )
 
 
-def param(value: jax.Array, spec: P, axis_name: str) -> nnx.Param:
-    # Not Flax's own sharding metadata, which nnx.Optimizer would apply to per-worker state too.
-    explicit = axis_name in _specs.explicit_axes(current_mesh(axis_name))
-    place: Any = jax.reshard if explicit else lax.with_sharding_constraint
-    return nnx.Param(place(value, spec), local_spec=spec)
-
-
 def run(
     fn: Callable[..., jax.Array],
     module: nnx.Module,
@@ -48,7 +40,8 @@ def run(
     """`fn(module, x, *shared)` on each device. The flags say whether the features are sharded."""
     mesh = current_mesh(axis_name)
     graph, state = nnx.split(module)
-    specs = [v.get_metadata().get("local_spec", P()) for _, v in _trees.find(state, nnx.Variable)]
+    specs = jax.tree.leaves(nnx.get_partition_spec(state))
+    trivial = [name for name, size in mesh.shape.items() if size == 1]
     leading = [None] * (x.ndim - 1)
 
     def on_device(leaves: list[jax.Array], *inputs: Any) -> jax.Array:
@@ -59,7 +52,7 @@ def run(
             on_device,
             in_specs=(specs, P(*leading, axis_name if split_input else None), *[P()] * len(shared)),
             out_specs=P(*leading, axis_name if split_output else None),
-            axis_names={axis_name, *(name for name, size in mesh.shape.items() if size == 1)},
+            axis_names={axis_name, *trivial, *_axis.VMAPPED.get()},
         )(leaves, x, *shared)
 
     # A shard_map over some axes only needs jit, and gathers its operands over Explicit ones.

@@ -106,15 +106,8 @@ def _scale_by_demo(
     _checks.choice("value_bits", value_bits, quantize.VALUE_BITS)
     _checks.choice("average", average, ("senders", "workers"))
     _checks.integer("seed", seed, minimum=0)
+    _checks.number("seed", seed, 0, 2**32)
 
-    encode = functools.partial(
-        _encode,
-        decay=decay,
-        alpha=alpha,
-        top_k=top_k,
-        value_bits=value_bits,
-        fixed_basis=basis != "random",
-    )
     decode = functools.partial(sparse.decode, value_bits=value_bits, average=average, sign=sign)
 
     def lay_out(tree: Any) -> tuple[list[_shards.Split], list[Tiling], dict[str, Any]]:
@@ -153,10 +146,19 @@ def _scale_by_demo(
         _layout.check(state.layout, layout, "basis, chunk_size or sharding")
         groups = buckets.group(tilings, [math.prod(split.pieces) for split in splits])
 
-        def exchange(leaves: list[Any]) -> tuple[list[Any], jax.Array]:
+        def exchange(leaves: list[Any], scalars: Any) -> tuple[list[Any], jax.Array]:
+            decay, alpha, seed, step = scalars
+            encode = functools.partial(
+                _encode,
+                decay=decay,
+                alpha=alpha,
+                top_k=top_k,
+                value_bits=value_bits,
+                fixed_basis=basis != "random",
+            )
             grads, residuals = zip(*leaves, strict=True)
             tilings = [group.tiling for group in groups]
-            matrices = bases.make(basis, (tiling.sides for tiling in tilings), seed, state.count)
+            matrices = bases.make(basis, (tiling.sides for tiling in tilings), seed, step)
             with jax.named_scope("demo_encode"):
                 encoded = [
                     encode(group.join(grads), group.join_tiles(residuals), b, tiling=group.tiling)
@@ -183,7 +185,8 @@ def _scale_by_demo(
             return zeros, state._replace(count=count)
         inputs = (_trees.float32(updates), _axis.vary(state.residual, axis_name))
         inputs_by_leaf = list(zip(*map(jax.tree.leaves, inputs), strict=True))
-        outputs, energy = _shards.per_shard(exchange, splits, inputs_by_leaf)
+        scalars = (*_trees.float32((decay, alpha)), jnp.asarray(seed, jnp.uint32), state.count)
+        outputs, energy = _shards.per_shard(exchange, splits, inputs_by_leaf, scalars)
         means, residuals = zip(*outputs, strict=True)
         return (
             _trees.cast_like(_trees.refill(updates, means), params, updates),
@@ -207,7 +210,6 @@ def _encode(
     fixed_basis: bool,
 ) -> tuple[jax.Array, sparse.Message, jax.Array]:
     """One bucket's new residual, its message, and the energy of the kept coefficients."""
-    decay, alpha = _trees.float32((decay, alpha))
 
     def select(momentum: jax.Array) -> tuple[jax.Array, Any]:
         return momentum, sparse.select(momentum, top_k, value_bits)

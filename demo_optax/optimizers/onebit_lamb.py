@@ -97,7 +97,7 @@ def onebit_lamb(
         >>> params = jnp.array([2.0, -2.0])
         >>> tx = dx.onebit_lamb(0.25, freeze_step=100)
         >>> updates, state = tx.update(2 * params, tx.init(params), params)
-        >>> optax.apply_updates(params, updates).round(3).tolist()
+        >>> [round(x, 3) for x in optax.apply_updates(params, updates).tolist()]
         [1.5, -1.5]
 
     References:

@@ -96,7 +96,7 @@ def zero_one_adam(
         >>> params = jnp.array([1.0, -2.0])
         >>> tx = dx.zero_one_adam(0.5, var_freeze_step=100, local_step_scaler=200)
         >>> updates, state = tx.update(2 * params, tx.init(params), params)
-        >>> optax.apply_updates(params, updates).round(3).tolist()
+        >>> [round(x, 3) for x in optax.apply_updates(params, updates).tolist()]
         [0.5, -1.5]
 
     References:

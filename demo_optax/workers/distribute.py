@@ -23,6 +23,10 @@ class StateLayout:
     per_worker: list[bool]
     specs: list[P]
 
+    def fill(self, leaves: list[Any]) -> Any:
+        # NNX would apply a parameter's sharding metadata to the state, one axis off.
+        return _trees.refill(_trees.unwrap(self.state), leaves)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Distributor:
@@ -105,7 +109,7 @@ class Distributor:
                 return _specs.as_auto(create, self.mesh, axes, layout.specs)(params)
 
         shardings = [NamedSharding(self.mesh, spec) for spec in layout.specs]
-        return _trees.refill(layout.state, jax.jit(create_in_mesh, out_shardings=shardings)(params))
+        return layout.fill(jax.jit(create_in_mesh, out_shardings=shardings)(params))
 
     def update(
         self,
@@ -133,10 +137,7 @@ class Distributor:
 
         def on_worker(grads: Any, leaves: Any, params: Any, extra_args: Any) -> Any:
             grads = jax.tree.map(lambda grad: grad[0], grads)
-            updates, new = self._step(
-                grads, _trees.refill(state, leaves), params, extra_args, layout
-            )
-            return updates, jax.tree.leaves(new)
+            return self._step(grads, leaves, params, extra_args, layout)
 
         def on_mesh(*args: Any) -> Any:
             updates, leaves = jax.shard_map(
@@ -174,14 +175,14 @@ class Distributor:
     ) -> Any:
         """One worker's update, on a state whose own leaves have a leading axis of length 1."""
 
-        def on_own_leaves(fn: Any, state: Any) -> Any:
+        def on_own_leaves(fn: Any, state: Any) -> list[jax.Array]:
             leaves = zip(jax.tree.leaves(state), layout.per_worker, strict=True)
-            return _trees.refill(state, [fn(leaf) if own else leaf for leaf, own in leaves])
+            return [fn(leaf) if own else leaf for leaf, own in leaves]
 
-        state = on_own_leaves(lambda leaf: leaf[0], state)
+        inner = _trees.refill(layout.state, on_own_leaves(lambda leaf: leaf[0], state))
         with _shards.inside(layout.worker):
-            updates, state = self.tx.update(grads, state, params, **extra_args)
-        return updates, on_own_leaves(lambda leaf: leaf[None], state)
+            updates, inner = self.tx.update(grads, inner, params, **extra_args)
+        return updates, _trees.refill(state, on_own_leaves(lambda leaf: leaf[None], inner))
 
     def _one_workers(self, grad: jax.Array) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(self.mesh.abstract_mesh, _shards.spec(_specs.known_axes(grad)[1:]))
@@ -203,21 +204,24 @@ class Distributor:
                 )
 
     def _check_state(self, state: Any, layout: StateLayout, rows: int) -> None:
-        leaves, expected = jax.tree.leaves_with_path(state), jax.tree.leaves(layout.state)
+        leaves, expected = map(jax.tree.leaves_with_path, (state, layout.state))
         if len(leaves) != len(expected):
             raise ValueError(
                 f"The optimizer state has {len(leaves)} arrays where {len(expected)} are expected. "
                 "Create it with this optimizer's init, from these parameters."
             )
-        for (path, leaf), like, own in zip(leaves, expected, layout.per_worker, strict=True):
+        triples = zip(leaves, expected, layout.per_worker, strict=True)
+        for (path, leaf), (wanted, like), own in triples:
             shape = (rows, *like.shape[1:]) if own else like.shape
-            if jnp.shape(leaf) != shape:
+            if jnp.shape(leaf) != shape or _trees.param_name(path) != _trees.param_name(wanted):
                 raise ValueError(
                     f"opt_state{jax.tree_util.keystr(path)} has shape {jnp.shape(leaf)} where "
-                    f"{shape} is expected on {self.workers} workers. If it was made for another "
-                    "worker count, sharding or tiling, convert it with "
-                    "demo_optax.resize_workers(state, tx.init(params)). Inside shard_map, pass it "
-                    "in with the specs from demo_optax.state_specs."
+                    f"opt_state{jax.tree_util.keystr(wanted)} of shape {shape} is expected on "
+                    f"{self.workers} workers. If it was made for another worker count, sharding, "
+                    "tiling or basis, convert it with demo_optax.resize_workers(state, "
+                    "tx.init(params)). Inside shard_map, pass it in with the specs from "
+                    "demo_optax.state_specs. Outside, take the gradients from "
+                    "demo_optax.worker_grads."
                 )
 
 
@@ -278,12 +282,16 @@ def distribute(
     return distributed
 
 
-def state_specs(tx: optax.GradientTransformation, params: optax.Params) -> Any:
+def state_specs(
+    tx: optax.GradientTransformation, params: optax.Params, *, worker_axis_only: bool = False
+) -> Any:
     """The `PartitionSpec` of each leaf of a distributed optimizer's state.
 
     Args:
         tx: The result of `distribute`.
         params: The parameters, which may be abstract.
+        worker_axis_only: Leaves out the axes inside a worker, as a `shard_map` that is manual
+            over the worker axis alone requires.
 
     Returns:
         A tree shaped like `tx.init(params)`, for `shard_map` or for a restore.
@@ -291,4 +299,5 @@ def state_specs(tx: optax.GradientTransformation, params: optax.Params) -> Any:
     if not isinstance(tx, Distributed):
         raise ValueError("tx must be the result of demo_optax.distribute, with nothing around it.")
     layout = tx.distributor.layout(params)
-    return _trees.refill(layout.state, layout.specs)
+    own = [P(layout.worker.axis_name) if own else P() for own in layout.per_worker]
+    return layout.fill(own if worker_axis_only else layout.specs)

@@ -87,7 +87,18 @@ def worker_grads(
     _checks.mesh_axis(mesh, axis_name)
     workers = mesh.shape[axis_name]
     explicit = axis_name in _specs.explicit_axes(mesh)
-    value_and_grad = jax.value_and_grad(loss_fn, has_aux=has_aux)
+
+    def value_and_grad(params: Any, index: jax.Array, *args: Any, **kwargs: Any) -> Any:
+        def loss(params: Any) -> Any:
+            result = loss_fn(params, *args, **kwargs)
+            value, *aux = result if has_aux else (result,)
+            # A factor of 1 that is batched makes every cotangent so, which JAX 0.10 requires of
+            # the operands of Domino's barriers.
+            value *= jnp.where(index >= 0, 1, 1)
+            return (value, *aux) if has_aux else value
+
+        with _axis.vmapped_over(axis_name):
+            return jax.value_and_grad(loss, has_aux=has_aux)(params)
 
     def split(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
         shape = jnp.shape(leaf)
@@ -128,7 +139,7 @@ def worker_grads(
         def one(params: Any, arrays: Any, key: Any, offsets: Any, batch: Any, index: Any) -> Any:
             shared = _trees.refill(args, [arrays.get(i, leaf) for i, leaf in enumerate(arg_leaves)])
             keyword = {} if key is None else {"key": jax.random.fold_in(key, index)}
-            return value_and_grad(_shift(params, offsets), batch, *shared, **keyword)
+            return value_and_grad(_shift(params, offsets), index, batch, *shared, **keyword)
 
         def every(params: Any, arrays: Any, key: Any, offsets: Any, batch: Any) -> Any:
             mapped = jax.vmap(one, (None, None, None, 0, 0, 0), spmd_axis_name=axis_name)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from demo_optax import nn
+
 INIT = nnx.initializers.normal(0.02)
 Linear = functools.partial(nnx.Linear, use_bias=False, kernel_init=INIT)
 
@@ -31,6 +33,14 @@ class Block(nnx.Module):
 
 def plain_stack(width: int, heads: int, layers: int, rngs: nnx.Rngs) -> nnx.Module:
     return nnx.Sequential(*(Block(width, heads, rngs) for _ in range(layers)))
+
+
+def domino_stack(width: int, heads: int, layers: int, rngs: nnx.Rngs, tiles: int) -> nnx.Module:
+    """The same blocks, tensor-parallel over the mesh axis "tp"."""
+    same = {"is_causal": True, "activation": nnx.relu, "use_bias": False, "kernel_init": INIT}
+    return nn.Transformer(
+        width, 4 * width, heads, layers, axis_name="tp", tiles=tiles, rngs=rngs, **same
+    )
 
 
 class LanguageModel(nnx.Module):

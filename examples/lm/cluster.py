@@ -1,0 +1,63 @@
+"""The processes, the mesh, and where the weights and batches lie on it."""
+
+import argparse
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+CPU_WORKERS = 4
+
+
+def start(args: argparse.Namespace) -> jax.sharding.Mesh:
+    """Joins the other processes, and returns a (dp, fsdp, tp) mesh. Only dp is slow."""
+    inside = (args.fsdp, args.tensor or 1)
+    cpu_devices = (args.workers or CPU_WORKERS) * math.prod(inside)
+    jax.config.update("jax_num_cpu_devices", -(-cpu_devices // args.processes))
+    if args.coordinator:
+        jax.distributed.initialize(
+            args.coordinator,
+            args.processes,
+            args.rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=args.coordinator,
+            heartbeat_timeout_seconds=args.timeout,
+            shutdown_timeout_seconds=args.timeout,
+        )
+    workers = args.workers or max(1, jax.device_count() // math.prod(inside))
+    if workers * math.prod(inside) != jax.device_count():
+        raise ValueError(
+            f"--workers {workers} × --fsdp {inside[0]} × --tensor {inside[1]} must equal the "
+            f"{jax.device_count()} devices of the {args.processes} process(es)."
+        )
+    parts = workers * args.fsdp * (args.tiles if args.tensor else 1)
+    if args.batch % parts:
+        raise ValueError(
+            f"--batch {args.batch} must be a multiple of {parts}, to be shared between {workers} "
+            "workers and, inside each, --fsdp devices and --tiles."
+        )
+    # In this order a worker's devices are neighbours, on one host where they fit.
+    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    return jax.sharding.Mesh(np.reshape(devices, (workers, *inside)), ("dp", "fsdp", "tp"))
+
+
+def weight_specs(params: Any, mesh: jax.sharding.Mesh) -> Any:
+    """Keeps Domino's split, and gives each matrix's first free axis that fits to FSDP."""
+
+    def with_fsdp(leaf: Any, spec: P) -> P:
+        axes = [*spec, None, None][: leaf.ndim]
+        free = [i for i, n in enumerate(leaf.shape) if not axes[i] and n % mesh.shape["fsdp"] == 0]
+        if leaf.ndim == 2 and free:
+            axes[free[0]] = "fsdp"
+        return P(*axes)
+
+    return jax.tree.map(with_fsdp, params, nnx.get_partition_spec(params))
+
+
+def shard_batch(batch: np.ndarray, mesh: jax.sharding.Mesh) -> jax.Array:
+    """Every process draws the whole batch, and keeps its own rows."""
+    sharding = jax.NamedSharding(mesh, P(("dp", "fsdp")))
+    return jax.make_array_from_process_local_data(sharding, batch, batch.shape)

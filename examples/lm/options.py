@@ -1,0 +1,79 @@
+"""The command line of train_lm.py."""
+
+import argparse
+from pathlib import Path
+
+# Peak rates that suit the default model.
+RATES = {
+    "demo": 0.003,
+    "adamw": 0.003,
+    "onebit_adam": 0.003,
+    "onebit_lamb": 0.02,
+    "zero_one_adam": 0.003,
+}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
+    return int(text)
+
+
+def parse(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Trains a transformer over bytes on many workers.")
+
+    add = parser.add_argument_group("run").add_argument
+    add("--text", type=Path, nargs="+", default=[], help="UTF-8 files (Python's own library)")
+    add("--out", type=Path, help="for checkpoints, log.json and loss.png (runs/OPTIMIZER)")
+    add("--steps", type=positive, default=300, help="(%(default)s)")
+    add("--batch", type=positive, default=32, help="sequences over all workers (%(default)s)")
+    add("--save-every", type=positive, default=50, help="also validates (%(default)s)")
+    add("--seed", type=int, default=0, help="(%(default)s)")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--width", type=positive, default=128, help="(%(default)s)")
+    add("--heads", type=positive, default=4, help="(%(default)s)")
+    add("--layers", type=positive, default=2, help="(%(default)s)")
+    add("--context", type=positive, default=64, help="(%(default)s)")
+
+    add = parser.add_argument_group("optimizer").add_argument
+    add("--optimizer", choices=RATES, default="demo", help="(%(default)s)")
+    add("--learning-rate", type=float, help="the peak rate (depends on the optimizer)")
+    add("--update-rule", default="sign", help="DeMo's (%(default)s)")
+    add("--top-k", type=positive, default=32, help="DeMo's (%(default)s)")
+    add("--value-bits", type=int, choices=(32, 16, 8, 1), default=1, help="DeMo's (%(default)s)")
+    add("--freeze-step", type=positive, help="ends a 1-bit optimizer's warm-up (15%% of the steps)")
+
+    add = parser.add_argument_group("mesh").add_argument
+    add("--workers", type=positive, help="(as many as the accelerators allow, or 4 on a CPU)")
+    add("--fsdp", type=positive, default=1, help="devices in a worker that shard the weights")
+    add("--tensor", type=positive, help="devices in a worker that run a Domino transformer")
+    add("--tiles", type=positive, default=2, help="Domino's micro-batches (%(default)s)")
+
+    add = parser.add_argument_group("several processes").add_argument
+    add("--coordinator", metavar="HOST:PORT", help="the address of rank 0")
+    add("--processes", type=positive, default=1)
+    add("--rank", type=int, default=0)
+    add("--timeout", type=positive, default=60, help="seconds until a silent peer ends the run")
+
+    args = parser.parse_args(argv)
+    args.out = (args.out or Path("runs", args.optimizer)).expanduser().resolve()
+    args.freeze_step = args.freeze_step or max(1, round(0.15 * args.steps))
+    if args.learning_rate is None:
+        args.learning_rate = RATES[args.optimizer]
+
+    if not 0 <= args.learning_rate < float("inf"):
+        parser.error(f"--learning-rate must be finite and not negative, got {args.learning_rate}")
+    if args.seed < 0:
+        parser.error(f"--seed must not be negative, got {args.seed}")
+    if args.width % args.heads:
+        parser.error(f"--width {args.width} must be a multiple of --heads {args.heads}")
+    if args.heads % (args.tensor or 1):
+        parser.error(f"--heads {args.heads} must be a multiple of --tensor {args.tensor}")
+    if args.width % args.fsdp:
+        parser.error(f"--width {args.width} must be a multiple of --fsdp {args.fsdp}")
+    if args.processes > 1 and not args.coordinator:
+        parser.error("--processes needs --coordinator HOST:PORT, the address of rank 0")
+    if not 0 <= args.rank < args.processes:
+        parser.error(f"--rank must be from 0 to {args.processes - 1}, one below --processes")
+    return args

@@ -1,0 +1,69 @@
+"""The optimizers that must keep the contract. A new one joins by adding a line."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+import pytest
+
+import demo_optax as dx
+from tests.helpers import Loop, make_mesh, random_tree
+
+
+class Case(NamedTuple):
+    factory: Callable
+    settings: dict
+    # The branch of a compressed step, and how many collectives it has.
+    branch: str | None = "onebit"
+    collectives: int = 2
+
+    def __call__(self, rate=0.02, axis_name="dp", **settings):
+        return self.factory(rate, axis_name=axis_name, **self.settings | settings)
+
+
+def onebit_sgd(learning_rate, axis_name):
+    return optax.chain(dx.onebit_mean(axis_name), optax.sgd(learning_rate))
+
+
+DECAY = {"weight_decay": 0.01}
+ZERO_ONE = {"var_freeze_step": 3, "var_update_scaler": 2, "local_step_scaler": 2}
+
+CASES = {
+    "demo": Case(dx.demo, {"top_k": 4, "chunk_size": 8, "decay": 0.9} | DECAY, None, 1),
+    "onebit_adam": Case(dx.onebit_adam, {"freeze_step": 3} | DECAY),
+    "onebit_lamb": Case(dx.onebit_lamb, {"freeze_step": 3} | DECAY),
+    "zero_one_adam": Case(dx.zero_one_adam, ZERO_ONE | {"local_step_clipper": 4} | DECAY),
+    "onebit_mean": Case(onebit_sgd, {}, None),
+}
+
+every_optimizer = pytest.mark.parametrize("name", CASES)
+
+# Twelve steps pass through every phase, and end on an exchange.
+STEPS, WORKERS = 12, 4
+SHAPES = {"b": (16,), "w": (32, 16)}
+PARAMS = random_tree(SHAPES)
+GRADS = random_tree(SHAPES, STEPS, WORKERS, seed=1)
+
+
+@functools.cache
+def standard_run(name):
+    """The loop, and (params, state) before the first step and after each."""
+    loop = Loop(CASES[name](), make_mesh(dp=WORKERS))
+    start = loop.start(PARAMS)
+    return loop, [start, *loop.run(*start, GRADS)]
+
+
+def final_params(name):
+    return standard_run(name)[1][-1][0]
+
+
+def regression_loss(params, batch):
+    x, y = batch
+    return jnp.mean(jnp.sum((x @ params["w"] + params["b"][None] - y) ** 2, axis=1))
+
+
+def regression_batch(step, size=32):
+    x = random_tree({"x": (size, 32)}, seed=100 + step)["x"]
+    return x, x @ (0.5 * PARAMS["w"])

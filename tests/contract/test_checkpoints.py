@@ -1,0 +1,110 @@
+"""Every optimizer resumes exactly, on any worker count, and from earlier releases."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import demo_optax as dx
+from demo_optax import _trees
+from tests.contract.cases import (
+    CASES,
+    GRADS,
+    PARAMS,
+    SHAPES,
+    STEPS,
+    every_optimizer,
+    final_params,
+    standard_run,
+)
+from tests.helpers import (
+    Loop,
+    assert_close,
+    assert_equal,
+    assert_replicas_identical,
+    at,
+    make_mesh,
+    random_tree,
+    restore_on_host,
+    save,
+)
+
+KEPT = Path(__file__).parents[1] / "data" / "checkpoints"
+# 0/1 Adam is between two exchanges here.
+MIDDLE = 9
+
+
+@every_optimizer
+def test_orbax_resume_is_bit_exact_in_every_phase(name, tmp_path):
+    loop, history = standard_run(name)
+    for step in (2, 3, 4, MIDDLE):
+        save(tmp_path / str(step), history[step])
+        restored = ocp.StandardCheckpointer().restore(tmp_path / str(step), loop.start(PARAMS))
+        assert_equal(loop.run(*restored, at(GRADS, np.s_[step:]))[-1], history[-1])
+
+
+@every_optimizer
+def test_resizing_to_the_same_layout_changes_nothing(name):
+    _, history = standard_run(name)
+    assert_equal(dx.resize_workers(history[MIDDLE][1], history[0][1]), history[MIDDLE][1])
+
+
+def shared(state):
+    kept = ("count", "mu", "nu", "layers", "rate_sum", "exchange_interval")
+    leaves = jax.tree.leaves_with_path(state)
+    return [leaf for path, leaf in leaves if set(kept) & set(_trees.names(path))]
+
+
+def owed(name, state):
+    """Everything private that is still to be applied, averaged and laid out for one device."""
+    single = CASES[name](axis_name=None).init(PARAMS)
+    return jax.tree.leaves(dx.resize_workers(state, single))
+
+
+@every_optimizer
+@pytest.mark.parametrize("sizes", [{"dp": 1}, {"dp": 8}, {"dp": 2, "fsdp": 2}], ids=str)
+def test_goes_on_with_other_workers(name, sizes, tmp_path):
+    old_params, old_state = standard_run(name)[1][MIDDLE]
+    save(tmp_path / "saved", {"params": old_params, "state": old_state})
+    saved = restore_on_host(tmp_path / "saved")
+    specs = {"b": P(), "w": P("fsdp")} if "fsdp" in sizes else None
+    loop = Loop(CASES[name](), make_mesh(**sizes), specs)
+    params, fresh = loop.start(saved["params"])
+    state = dx.resize_workers(saved["state"], fresh)
+
+    assert_equal((params, shared(state)), (old_params, shared(old_state)))
+    assert_close(owed(name, state), owed(name, old_state), rtol=1e-6)
+    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: a.sharding == b.sharding, state, fresh)))
+    params, state = loop.run(params, state, random_tree(SHAPES, 3, sizes["dp"]))[-1]
+    assert_replicas_identical(params)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(state)))
+
+
+@every_optimizer
+def test_a_state_for_other_workers_is_refused(name):
+    loop = Loop(CASES[name](), make_mesh(dp=2))
+    state = jax.device_get(standard_run(name)[1][1][1])
+    with pytest.raises(ValueError, match="another worker count.*resize_workers"):
+        loop.run(PARAMS, state, random_tree(SHAPES, 1, 2))
+
+
+@every_optimizer
+def test_a_state_of_another_model_is_refused(name):
+    other = CASES[name](axis_name=None).init(random_tree(SHAPES | {"w": (16, 32)}))
+    with pytest.raises(ValueError, match="w is for a parameter of shape.*same model"):
+        dx.resize_workers(standard_run(name)[1][1][1], other)
+
+
+@every_optimizer
+@pytest.mark.parametrize("release", sorted(KEPT.glob("format*")), ids=lambda path: path.name)
+def test_kept_checkpoints_open_and_go_on(name, release):
+    loop, history = standard_run(name)
+    saved = restore_on_host(release)[name]
+    params, fresh = loop.start(saved["params"])
+    state = dx.resize_workers(saved["state"], fresh)
+    assert_close(state, history[MIDDLE][1], atol=1e-4)
+    grads = at(GRADS, np.s_[MIDDLE:STEPS])
+    assert_close(loop.run(params, state, grads)[-1][0], final_params(name))

@@ -1,0 +1,138 @@
+"""Whole training steps on two-level meshes, and stock transformations under `distribute`."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+import demo_optax as dx
+from tests.helpers import (
+    Loop,
+    assert_close,
+    assert_replicas_identical,
+    at,
+    make_mesh,
+    place,
+    random_tree,
+    train,
+)
+
+SHAPES = {"up": (3, 16, 32), "down": (3, 32, 16)}
+PARAMS = jax.tree.map(lambda leaf: leaf / 8, random_tree(SHAPES))
+BATCH = random_tree({"x": (8, 16)}, seed=1)["x"]
+DEMO = dx.demo(0.01, top_k=4, chunk_size=lambda _: (1, 4, 4), update_rule="sgd", axis_name="dp")
+INSIDE = {
+    "data": ({"up": P(), "down": P()}, "in"),
+    "fsdp": ({"up": P(None, "in"), "down": P(None, None, "in")}, "in"),
+    "tensor": ({"up": P(None, None, "in"), "down": P(None, "in")}, None),
+}
+
+
+def scanned_loss(params, x, scale, *, key, rows=None):
+    @jax.checkpoint
+    def layer(carry, weights):
+        x, penalty = carry
+        hidden = jnp.tanh(jnp.matmul(x, weights["up"], out_sharding=rows))
+        x += jnp.matmul(hidden, weights["down"], out_sharding=rows)
+        return (x, penalty + jnp.mean(hidden**2)), None
+
+    x = jnp.where(jax.random.bernoulli(key, 0.8, x.shape), x, 0)
+    (x, penalty), _ = jax.lax.scan(layer, (x, 0.0), params)
+    return scale * jnp.mean(x**2) + penalty, {"penalty": penalty}
+
+
+@pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+@pytest.mark.parametrize("inside", INSIDE)
+def test_a_whole_step_on_a_two_level_mesh(inside, explicit):
+    (specs, batch_axis), mesh = INSIDE[inside], make_mesh(explicit, **{"dp": 2, "in": 4})
+    tx = dx.distribute(DEMO, mesh, "dp", param_specs=None if explicit else specs)
+    rows, key = P(batch_axis) if explicit else None, jax.random.key(0)
+    grad_fn = dx.worker_grads(
+        lambda *args, key: scanned_loss(*args, key=key, rows=rows), mesh, "dp", has_aux=True
+    )
+
+    def step(params, state, batch):
+        (losses, aux), grads = grad_fn(params, state, batch, 2.0, key=key)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), ((losses, aux), grads)
+
+    with jax.set_mesh(mesh):
+        params = place(PARAMS, mesh, specs)
+        batch = jax.device_put(BATCH, P(("dp", batch_axis) if batch_axis else "dp"))
+        compiled = jax.jit(step).lower(params, tx.init(params), batch).compile()
+        params, results = jax.device_get(compiled(params, tx.init(params), batch))
+
+    alone = jax.jit(jax.value_and_grad(scanned_loss, has_aux=True))
+    for worker, part in enumerate(np.split(BATCH, 2)):
+        expected = alone(PARAMS, part, 2.0, key=jax.random.fold_in(key, worker))
+        assert_close(at(results, worker), expected, atol=1e-4)
+    assert_close(params, train(DEMO, PARAMS, at(results[1], None))[0][0])
+    (slow,) = dx.traffic(compiled).select(axis="dp").collectives
+    tiles = 2 * 3 * 32 // (1 if inside == "data" else 4)
+    assert (slow.kind, slow.axes) == ("all-gather", ("dp",))
+    assert slow.bytes == tiles * 4 * (4 + 16) / 8
+
+
+def test_param_specs_can_share_the_compression_of_replicated_weights():
+    mesh, grads = make_mesh(dp=2, inner=2), random_tree(SHAPES, 2, 2)
+    loop = Loop(DEMO, mesh)
+    whole = dx.traffic(loop.compiled(*loop.start(PARAMS), grads)).select(axis="dp")
+    loop = Loop(DEMO, mesh)
+    loop.tx = dx.distribute(DEMO, mesh, "dp", param_specs=P(None, "inner"))
+    start = loop.start(PARAMS)
+    assert 2 * dx.traffic(loop.compiled(*start, grads)).select(axis="dp").bytes == whole.bytes
+    assert_close(loop.run(*start, grads)[-1][0], train(DEMO, PARAMS, grads)[-1][0])
+
+
+def test_stock_state_is_private_before_the_exchange_and_shared_after_it():
+    tx = optax.chain(optax.trace(0.9), dx.scale_by_demo(axis_name="dp"), optax.adam(0.1))
+    params, (trace, _, (adam, _)) = train(tx, PARAMS, random_tree(SHAPES, 2, 4))[-1]
+    assert trace.trace["up"].shape == (4, *SHAPES["up"])
+    assert adam.mu["up"].shape == SHAPES["up"]
+    assert_replicas_identical((params, adam))
+
+
+def test_extra_arguments():
+    tx = optax.chain(DEMO, optax.contrib.reduce_on_plateau(patience=1, factor=0.5))
+    with pytest.raises(TypeError, match="example_extra_args"):
+        dx.distribute(tx, make_mesh(dp=2), "dp").init(PARAMS)
+    tx = dx.distribute(tx, make_mesh(dp=2), "dp", example_extra_args={"value": 0.0})
+    state = tx.init(PARAMS)
+    for value in (1.0, 2.0):
+        _, state = tx.update(random_tree(SHAPES, 2), state, PARAMS, value=value)
+    assert state[1].scale == 0.5
+    assert dx.plan(tx, PARAMS, "dp", 8).upload > 0
+
+
+def test_nnx_parameters_with_sharding_metadata():
+    mesh = make_mesh(dp=2, fsdp=4)
+    with jax.set_mesh(mesh):
+        init = nnx.with_partitioning(nnx.initializers.normal(), ("fsdp", None))
+        model = nnx.Linear(16, 32, kernel_init=init, rngs=nnx.Rngs(0))
+        graph, params = nnx.split(model)
+        demo = dx.demo(0.1, chunk_size=4, axis_name="dp")
+        tx = dx.distribute(demo, mesh, "dp", param_specs=nnx.get_partition_spec(params))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        grad_fn = dx.worker_grads(lambda p, x: jnp.sum(nnx.merge(graph, p)(x) ** 2), mesh, "dp")
+
+        @nnx.jit
+        def step(model, optimizer):
+            losses, grads = grad_fn(nnx.state(model), optimizer.opt_state, BATCH)
+            optimizer.update(model, grads)
+            return losses.mean()
+
+        first = float(step(model, optimizer))
+        assert float(step(model, optimizer)) != first
+    assert optimizer.opt_state[0].residual["kernel"][...].sharding.spec == P("dp", "fsdp")
+
+
+def test_importing_touches_no_device_and_needs_no_flax():
+    code = "import demo_optax, jax, sys; jax.config.update('jax_num_cpu_devices', 3);"
+    code += "assert jax.device_count() == 3 and 'flax' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
