@@ -95,7 +95,9 @@ def require_local(grads: Any, axis_name: AxisName) -> None:
 
 
 def mean(tree: Any, axis_name: AxisName) -> Any:
-    return tree if axis_name is None else lax.pmean(tree, axis_name)
+    # XLA's partitioner rejects an all-reduce over one worker that is sharded inside.
+    alone = is_manual(axis_name) and size(axis_name) == 1 and not tracks_variance(axis_name)
+    return tree if axis_name is None or alone else lax.pmean(tree, axis_name)
 
 
 def all_gather(x: jax.Array, axis_name: AxisName) -> jax.Array:

@@ -39,7 +39,9 @@ def make_optimizer(args: argparse.Namespace) -> optax.GradientTransformation:
             tx = dx.onebit_lamb(rate, freeze_step=args.freeze_step, b2=0.95, **shared)
         case "zero_one_adam":
             local = {"local_step_scaler": max(1, steps // 4), "local_step_clipper": 4}
-            tx = dx.zero_one_adam(rate, var_freeze_step=args.freeze_step, b2=0.95, **local, **shared)
+            tx = dx.zero_one_adam(
+                rate, var_freeze_step=args.freeze_step, b2=0.95, **local, **shared
+            )
     return optax.chain(clip, tx)
 
 

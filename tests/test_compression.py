@@ -11,7 +11,9 @@ def test_packed_fields_come_back():
     rng = np.random.default_rng(0)
     widths = [0, 1, 1, 5, 12, 12, 16, 32]
     shapes = [(rng.integers(0, 6), rng.integers(1, 9)) for _ in widths]
-    fields = [rng.integers(2**w, size=s, dtype=np.uint32) for w, s in zip(widths, shapes, strict=True)]
+    fields = [
+        rng.integers(2**w, size=s, dtype=np.uint32) for w, s in zip(widths, shapes, strict=True)
+    ]
     packed = jax.jit(lambda fields: packing.pack_fields(fields, widths))(fields)
     unpacked = jax.jit(lambda packed: packing.unpack_fields(packed[None], shapes, widths))(packed)
     for field, result in zip(fields, unpacked, strict=True):

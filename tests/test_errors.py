@@ -144,7 +144,9 @@ def test_a_batch_that_the_workers_do_not_divide():
 def test_shardings_that_would_gather(spec, param_specs, message):
     mesh = make_mesh(dp=2, fsdp=2)
     with pytest.raises(ValueError, match=message):
-        dx.distribute(DEMO, mesh, "dp", param_specs=param_specs).init(place(PARAMS, mesh, {"w": spec}))
+        dx.distribute(DEMO, mesh, "dp", param_specs=param_specs).init(
+            place(PARAMS, mesh, {"w": spec})
+        )
 
 
 def test_a_state_of_another_basis_is_never_misread():

@@ -118,7 +118,9 @@ def unseen_rows_loop(name):
 def test_max_update_is_the_bound():
     grads = jax.tree.map(np.copy, GRADS)
     grads["w"][10:] *= 100
-    steps = np.diff(weights(train(FAMILY["adam"](1.0, max_update=0.25), PARAMS, grads), "w"), axis=0)
+    steps = np.diff(
+        weights(train(FAMILY["adam"](1.0, max_update=0.25), PARAMS, grads), "w"), axis=0
+    )
     assert np.abs(steps[9:]).max() == pytest.approx(0.25, abs=1e-5)
     assert np.abs(steps[:9]).max() > 0.5
 

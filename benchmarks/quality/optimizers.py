@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import optax
 
 import demo_optax as dx
@@ -40,17 +39,6 @@ def demo_then_muon(
     return optax.chain(CLIP, dx.scale_by_demo(axis_name=AXIS, **settings), muon)
 
 
-def muon_then_demo(rate: Any, *, beta: float, **settings: Any) -> Transformation:
-    """Each worker orthogonalises its own momentum, and DeMo compresses that."""
-    numbers = optax.contrib.MuonDimensionNumbers()
-    muon = optax.contrib.scale_by_muon(
-        beta=beta, weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: numbers, tree)
-    )
-    matrices = optax.masked(muon, lambda tree: jax.tree.map(lambda leaf: leaf.ndim == 2, tree))
-    settings = {"weight_decay": WEIGHT_DECAY} | settings
-    return optax.chain(CLIP, matrices, dx.demo(rate, axis_name=AXIS, **settings))
-
-
 def diloco(rate: Any, **settings: Any) -> Transformation:
     inner = optax.chain(CLIP, optax.adamw(rate, b2=B2, weight_decay=WEIGHT_DECAY))
     return baselines.diloco(inner, axis_name=AXIS, **settings)
@@ -68,7 +56,6 @@ OPTIMIZERS: dict[str, Callable[..., Transformation]] = {
     "demo": functools.partial(compressed, dx.demo),
     "demo_then_adam": demo_then_adam,
     "demo_then_muon": demo_then_muon,
-    "muon_then_demo": muon_then_demo,
     "onebit_adam": functools.partial(compressed, dx.onebit_adam, b2=B2),
     "onebit_lamb": functools.partial(compressed, dx.onebit_lamb, b2=B2),
     "zero_one_adam": functools.partial(compressed, dx.zero_one_adam, b2=B2),

@@ -1,4 +1,4 @@
-"""The rules φ that turn DeMo's decoded momentum into a direction with an RMS of 1."""
+"""What each of DeMo's update rules does before and after the exchange."""
 
 from typing import Any
 
@@ -10,36 +10,49 @@ from optax.contrib import MuonDimensionNumbers
 
 from demo_optax import _checks, _trees
 
+SIGNED = ("sign", "local_muon")
+_WITH_MUON = ("muon", "local_muon")
 
-def make(update_rule: str, muon_dimensions: Any) -> optax.GradientTransformation:
-    _checks.choice("update_rule", update_rule, ("sign", "sgd", "muon"))
-    if update_rule == "muon":
-        return optax.stateless(lambda momenta, _: _muon(momenta, muon_dimensions))
-    if muon_dimensions is not None:
+
+def make(
+    update_rule: str, muon_dimensions: Any, muon_beta: jax.typing.ArrayLike
+) -> tuple[optax.GradientTransformation, optax.GradientTransformation]:
+    """The links before and after the exchange. The sign is taken while decoding."""
+    _checks.choice("update_rule", update_rule, ("sign", "sgd", *_WITH_MUON))
+    _checks.number("muon_beta", muon_beta, 0, 1, "[)")
+    if muon_dimensions is not None and update_rule not in _WITH_MUON:
         raise ValueError(
             f"muon_weight_dimension_numbers has no effect with update_rule={update_rule!r}. "
-            "Remove it, or pass update_rule='muon'."
+            "Remove it, or pass update_rule='muon' or 'local_muon'."
         )
-    return optax.identity()  # the sign is taken while decoding
+
+    def shared_muon(momenta: optax.Updates, _: Any) -> optax.Updates:
+        return _map_with_dimensions(_orthogonalize, momenta, muon_dimensions)
+
+    return (
+        _local_muon(muon_dimensions, muon_beta)
+        if update_rule == "local_muon"
+        else optax.identity(),
+        optax.stateless(shared_muon) if update_rule == "muon" else optax.identity(),
+    )
 
 
-def _muon(momenta: optax.Updates, dimensions: Any) -> optax.Updates:
+def _map_with_dimensions(fn: Any, tree: Any, dimensions: Any) -> Any:
+    """Maps `fn(leaf, its dimension numbers or None)`. `dimensions` may be a prefix of `tree`."""
     if callable(dimensions):
-        dimensions = dimensions(momenta)
+        dimensions = dimensions(tree)
     elif dimensions is None:
-        dimensions = jax.tree.map(
-            lambda m: MuonDimensionNumbers() if m.ndim == 2 else None, momenta
-        )
+        dimensions = jax.tree.map(lambda x: MuonDimensionNumbers() if x.ndim == 2 else None, tree)
     return jax.tree.map(
-        lambda numbers, subtree: jax.tree.map(lambda m: _orthogonalize(m, numbers), subtree),
+        lambda numbers, part: jax.tree.map(lambda x: fn(x, numbers if x.size else None), part),
         dimensions,
-        momenta,
+        tree,
         is_leaf=lambda node: node is None or isinstance(node, MuonDimensionNumbers),
     )
 
 
 def _orthogonalize(momentum: jax.Array, numbers: MuonDimensionNumbers | None) -> jax.Array:
-    if numbers is None or momentum.size == 0:
+    if numbers is None:
         return jnp.sign(momentum)
     momentum = _trees.float32(momentum)
     muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=numbers)
@@ -48,3 +61,22 @@ def _orthogonalize(momentum: jax.Array, numbers: MuonDimensionNumbers | None) ->
     axes = np.hstack([numbers.reduction_axis, numbers.output_axis]).tolist()
     rms = jnp.sqrt(jnp.mean(direction**2, axis=axes, keepdims=True))
     return direction / jnp.where(rms > 0, rms, 1)
+
+
+def _local_muon(dimensions: Any, beta: jax.typing.ArrayLike) -> optax.GradientTransformation:
+    """optax's Muon direction of a worker's own gradients. Other leaves pass through."""
+
+    def for_tree(tree: Any) -> optax.GradientTransformation:
+        mask = _map_with_dimensions(lambda _, numbers: numbers is not None, tree, dimensions)
+        covered = _map_with_dimensions(lambda _, n: n or optax.MaskedNode(), tree, dimensions)
+        muon = optax.contrib.scale_by_muon(beta=beta, weight_dimension_numbers=lambda _: covered)
+        return optax.masked(muon, lambda _: mask)
+
+    def init(params: optax.Params) -> optax.OptState:
+        _checks.floating(params)
+        return for_tree(params).init(_trees.float32(params))
+
+    def update(updates: optax.Updates, state: optax.OptState, params: Any = None) -> Any:
+        return for_tree(updates).update(_trees.float32(updates), state)
+
+    return optax.GradientTransformation(init, update)

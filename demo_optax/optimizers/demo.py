@@ -247,6 +247,7 @@ def demo(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
     muon_weight_dimension_numbers: Any = None,
+    muon_beta: jax.typing.ArrayLike = 0.8,
     axis_name: str | None = None,
     decay: jax.typing.ArrayLike = 0.999,
     top_k: int = 32,
@@ -264,13 +265,16 @@ def demo(
     Args:
         learning_rate: The rate η, or a schedule for it.
         update_rule: φ: "sign" (Signum), "sgd" (the identity) or "muon". Muon's direction is
-            scaled to an RMS of 1, and leaves that it does not cover take the sign.
+            scaled to an RMS of 1, and leaves that it does not cover take the sign. With
+            "local_muon" φ is the sign, and each worker feeds M with Muon's direction of its own
+            gradients in place of G. That trains best, and keeps a second copy of the weights.
         weight_decay: The decoupled weight decay λ, or a schedule for it.
         weight_decay_mask: A tree of booleans, or a function from the parameters to one, that
             says which leaves decay.
         muon_weight_dimension_numbers: A tree of `optax.contrib.MuonDimensionNumbers`, with None
             where the sign applies, or a function that returns one. By default Muon covers the
             leaves of rank 2.
+        muon_beta: The Nesterov momentum that "local_muon" orthogonalises, in [0, 1).
 
     Returns:
         An `optax.GradientTransformationExtraArgs`.
@@ -286,11 +290,13 @@ def demo(
     References:
         Peng et al., DeMo: Decoupled Momentum Optimization, https://arxiv.org/abs/2411.19870
     """
-    sign = update_rule == "sign"
+    before, after = _update_rules.make(update_rule, muon_weight_dimension_numbers, muon_beta)
+    sign = update_rule in _update_rules.SIGNED
     return optax.chain(
+        before,
         _scale_by_demo(
             axis_name, decay, top_k, chunk_size, alpha, basis, value_bits, average, seed, sign
         ),
-        _update_rules.make(update_rule, muon_weight_dimension_numbers),
+        after,
         _finish.descend(learning_rate, weight_decay, weight_decay_mask),
     )

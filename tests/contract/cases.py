@@ -28,10 +28,12 @@ def onebit_sgd(learning_rate, axis_name):
 
 
 DECAY = {"weight_decay": 0.01}
+DEMO = {"top_k": 4, "chunk_size": 8, "decay": 0.9} | DECAY
 ZERO_ONE = {"var_freeze_step": 3, "var_update_scaler": 2, "local_step_scaler": 2}
 
 CASES = {
-    "demo": Case(dx.demo, {"top_k": 4, "chunk_size": 8, "decay": 0.9} | DECAY, None, 1),
+    "demo": Case(dx.demo, DEMO, None, 1),
+    "demo_local_muon": Case(dx.demo, DEMO | {"update_rule": "local_muon"}, None, 1),
     "onebit_adam": Case(dx.onebit_adam, {"freeze_step": 3} | DECAY),
     "onebit_lamb": Case(dx.onebit_lamb, {"freeze_step": 3} | DECAY),
     "zero_one_adam": Case(dx.zero_one_adam, ZERO_ONE | {"local_step_clipper": 4} | DECAY),

@@ -52,10 +52,11 @@ def test_resizing_to_the_same_layout_changes_nothing(name):
     assert_equal(dx.resize_workers(history[MIDDLE][1], history[0][1]), history[MIDDLE][1])
 
 
-def shared(state):
-    kept = ("count", "mu", "nu", "layers", "rate_sum", "exchange_interval")
+def shared(name, state):
+    kept = {"count", "mu", "nu", "layers", "rate_sum", "exchange_interval"}
+    kept -= {"mu"} if "muon" in name else set()  # there it is each worker's own
     leaves = jax.tree.leaves_with_path(state)
-    return [leaf for path, leaf in leaves if set(kept) & set(_trees.names(path))]
+    return [leaf for path, leaf in leaves if kept & set(_trees.names(path))]
 
 
 def owed(name, state):
@@ -65,7 +66,7 @@ def owed(name, state):
 
 
 @every_optimizer
-@pytest.mark.parametrize("sizes", [{"dp": 1}, {"dp": 8}, {"dp": 2, "fsdp": 2}], ids=str)
+@pytest.mark.parametrize("sizes", [{"dp": 1, "fsdp": 2}, {"dp": 8}, {"dp": 2, "fsdp": 2}], ids=str)
 def test_goes_on_with_other_workers(name, sizes, tmp_path):
     old_params, old_state = standard_run(name)[1][MIDDLE]
     save(tmp_path / "saved", {"params": old_params, "state": old_state})
@@ -75,7 +76,7 @@ def test_goes_on_with_other_workers(name, sizes, tmp_path):
     params, fresh = loop.start(saved["params"])
     state = dx.resize_workers(saved["state"], fresh)
 
-    assert_equal((params, shared(state)), (old_params, shared(old_state)))
+    assert_equal((params, shared(name, state)), (old_params, shared(name, old_state)))
     assert_close(owed(name, state), owed(name, old_state), rtol=1e-6)
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: a.sharding == b.sharding, state, fresh)))
     params, state = loop.run(params, state, random_tree(SHAPES, 3, sizes["dp"]))[-1]

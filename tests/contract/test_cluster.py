@@ -54,9 +54,9 @@ def test_collectives_do_not_grow_with_the_leaves(name):
     def traffic(loop, params, grads):
         return dx.traffic(loop.compiled(*loop.start(params), grads))
 
-    # The 1-bit optimizers share onebit_mean's exchange, and 200 leaves take long to compile.
+    # The others share these two exchanges, and 200 leaves take long to compile.
     case = CASES[name]
-    shapes = {f"leaf{i}": (8, 8) for i in range(12 if case.branch else 200)}
+    shapes = {f"leaf{i}": (8, 8) for i in range(200 if name in ("demo", "onebit_mean") else 12)}
     few = traffic(standard_run(name)[0], PARAMS, GRADS)
     many = traffic(Loop(case(), make_mesh(dp=2)), random_tree(shapes), random_tree(shapes, 1, 2))
     assert len(few.collectives) == len(many.collectives)
@@ -84,17 +84,21 @@ def test_sharded_workers(name, explicit):
     assert_replicas_identical(history[-1])
 
     # 1-bit scales belong to a shard, so those optimizers agree until they first compress.
-    agreeing = {"demo": STEPS, "zero_one_adam": 2, "onebit_mean": 0}.get(name, 3)
+    agreeing = {"onebit_adam": 3, "onebit_lamb": 3, "zero_one_adam": 2, "onebit_mean": 0}
+    agreeing = agreeing.get(name, STEPS)
     for (ours, _), (whole, _) in zip(history[:agreeing], standard_run(name)[1][1:], strict=False):
         assert_close(ours, whole)
-    moved, expected = (p["w"] - PARAMS["w"] for p in jax.device_get((history[-1][0], final_params(name))))
+    moved, expected = (
+        p["w"] - PARAMS["w"] for p in jax.device_get((history[-1][0], final_params(name)))
+    )
     assert np.corrcoef(moved.ravel(), expected.ravel())[0, 1] > 0.8
 
     for path, leaf in jax.tree.leaves_with_path(state):
         if jax.tree_util.keystr(path).endswith("['w']"):
             assert "fsdp" in jax.tree.leaves(tuple(leaf.sharding.spec))
     traffic = dx.traffic(loop.compiled(params, state, GRADS))
-    assert all(c.bytes <= 32 for c in traffic.select(axis="fsdp").collectives)
+    if "muon" not in name:  # whose matmuls span the shards
+        assert all(c.bytes <= 32 for c in traffic.select(axis="fsdp").collectives)
     assert traffic.select(axis="dp", branch=CASES[name].branch).bytes < PARAMS["w"].nbytes / 16
     assert_plan_matches(dx.plan(loop.tx, params, "dp", WORKERS), traffic, devices=2)
 

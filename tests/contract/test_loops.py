@@ -130,7 +130,7 @@ def test_awkward_shapes_in_bfloat16_on_three_workers(name):
 @every_optimizer
 def test_inject_hyperparams(name):
     case = CASES[name]
-    static = {"top_k", "chunk_size", "value_bits"} if name == "demo" else ()
+    static = {"top_k", "chunk_size", "value_bits"} if case.factory is dx.demo else ()
     tx = optax.inject_hyperparams(case.factory, static_args=static)(
         optax.constant_schedule(0.02), axis_name="dp", **case.settings
     )

@@ -104,7 +104,9 @@ def test_parameters_and_dropout_do_not_depend_on_tiles_or_devices():
     def output(devices, tiles, *seeds):
         with jax.set_mesh(make_mesh(tp=devices)):
             rngs, keys = nnx.Rngs(0), [None if s is None else jax.random.key(s) for s in seeds]
-            model = nn.Transformer(48, 72, 24, 1, tiles=tiles, dropout_rate=0.3, rngs=rngs, **OPTIONS)
+            model = nn.Transformer(
+                48, 72, 24, 1, tiles=tiles, dropout_rate=0.3, rngs=rngs, **OPTIONS
+            )
             return jax.device_get(jax.jit(lambda m: [m(X, key=key) for key in keys])(model))
 
     first, second, undropped = output(1, 1, 0, 1, None)

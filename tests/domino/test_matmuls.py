@@ -24,7 +24,10 @@ SPECS = {
 }
 ROW, COLUMN, GATHER, SCATTER = SPECS
 VARIANTS = [
-    *((ROW, {"row_tiles": r, "column_tiles": c}) for r, c in [(1, 1), (2, 1), (4, 1), (1, 4), (2, 2)]),
+    *(
+        (ROW, {"row_tiles": r, "column_tiles": c})
+        for r, c in [(1, 1), (2, 1), (4, 1), (1, 4), (2, 2)]
+    ),
     *((COLUMN, {"row_tiles": tiles}) for tiles in (1, 2, 4)),
     *((GATHER, {"gather_axis": 1, "bidirectional": both}) for both in (False, True)),
     *((SCATTER, {"scatter_axis": 1, "bidirectional": both}) for both in (False, True)),
@@ -69,7 +72,9 @@ def test_bfloat16_is_within_two_percent_of_the_largest_entry():
 
 def scanned(fn):
     def twice(x, w):
-        return jax.lax.scan(lambda _, x: (None, fn(x, w)), None, jnp.stack([x, 2 * x]))[1].sum(0) / 3
+        return (
+            jax.lax.scan(lambda _, x: (None, fn(x, w)), None, jnp.stack([x, 2 * x]))[1].sum(0) / 3
+        )
 
     return twice
 
