@@ -57,14 +57,14 @@ def param_splits(
             )
         if any(have != want[: len(have)] for have, want in zip(actual, axes, strict=True)):
             raise ValueError(
-                f"{label} is sharded as {_shards.spec(actual)}, but the optimizer would compress it "
-                f"as {_shards.spec(axes)} and gather it each step. Give distribute the parameters' "
-                "specs as param_specs."
+                f"{label} is sharded as {_shards.spec(actual)}, but the optimizer would compress "
+                f"it as {_shards.spec(axes)} and gather it each step. Give distribute the "
+                "parameters' specs as param_specs."
             )
         if not _divides(jnp.shape(leaf), axes, mesh):
             raise ValueError(
-                f"{label} has shape {jnp.shape(leaf)}, which its spec {_shards.spec(axes)} does not "
-                f"divide on a mesh of {dict(mesh.shape)}. Change its entry in param_specs."
+                f"{label} has shape {jnp.shape(leaf)}, which its spec {_shards.spec(axes)} does "
+                f"not divide on a mesh of {dict(mesh.shape)}. Change its entry in param_specs."
             )
         splits[name] = axes
     return splits

@@ -59,10 +59,25 @@ def decoded_momenta(
     return results[(slice(None), *map(slice, shape))]
 
 
-def muon(matrix):
-    """Five Newton-Schulz steps with Jordan et al.'s coefficients, scaled to an RMS of 1."""
+def newton_schulz(matrix):
+    """Five steps with Jordan et al.'s coefficients."""
     x = matrix / np.linalg.norm(matrix)
     for _ in range(5):
         gram = x @ x.T
         x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+    return x
+
+
+def muon(matrix):
+    x = newton_schulz(matrix)
     return x / np.sqrt(np.mean(x**2))
+
+
+def local_muon(grads, beta):
+    """Each worker's orthogonalised Nesterov momentum, bias-corrected as in Dozat's NAdam."""
+    momenta, directions = 0.0, []
+    for t, step_grads in enumerate(grads.astype(np.float64), start=1):
+        momenta = beta * momenta + (1 - beta) * step_grads
+        ahead = beta * momenta / (1 - beta ** (t + 1)) + (1 - beta) * step_grads / (1 - beta**t)
+        directions.append([newton_schulz(matrix) for matrix in ahead])
+    return np.array(directions)

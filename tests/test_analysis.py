@@ -73,8 +73,13 @@ def test_traffic_needs_a_compiled_program():
 
 @pytest.mark.parametrize(
     "width, top_k, dense, megabytes",
-    [(1024, 8, 636.9, 7.49), (1024, 1, 636.9, 0.93), (2048, 16, 2416.6, 55.16), (2048, 2, 2416.6, 6.89)],
-)  # fmt: skip
+    [
+        (1024, 8, 636.9, 7.49),
+        (1024, 1, 636.9, 0.93),
+        (2048, 16, 2416.6, 55.16),
+        (2048, 2, 2416.6, 6.89),
+    ],
+)
 def test_plan_reproduces_the_demo_papers_table(width, top_k, dense, megabytes):
     plan = dx.plan(dx.demo(0.1, top_k=top_k, axis_name="dp"), olmo(width), "dp", 64)
     # The original spends 96 bits on a coefficient where we spend 28.

@@ -108,6 +108,19 @@ def test_update_rules_with_schedules_and_masked_decay(rule):
         assert_close(ours[name], x)
 
 
+def test_local_muon_exchanges_each_workers_own_muon_direction():
+    shapes, tiles = {"w": (16, 24), "b": (16,)}, {"w": (8, 8), "b": (8,)}
+    params, grads = random_tree(shapes), random_tree(shapes, 4, 3, seed=1)
+    settings = {"top_k": 5, "value_bits": 32, "decay": 0.9}
+    rule = {"update_rule": "local_muon", "muon_beta": 0.6}
+    tx = dx.demo(0.1, chunk_size=8, axis_name="dp", **rule, **settings)
+    ours, _ = train(tx, params, grads)[-1]
+    fed = grads | {"w": reference.local_muon(grads["w"], 0.6)}
+    for name, x in params.items():
+        momenta = reference.decoded_momenta(fed[name], tiles[name], **settings)
+        assert_close(ours[name], x - 0.1 * np.sign(momenta).sum(axis=0))
+
+
 def test_muon_dimension_numbers_treat_each_layer_of_a_stack_alone():
     grads = random_tree({"stack": (3, 8, 12), "embedding": (8, 8)})
     tx = dx.demo(

@@ -28,6 +28,7 @@ DEMO = dx.demo(0.1, axis_name="dp")
         ("demo", "average", ["all"]),
         ("demo", "seed", [-1, 2**32]),
         ("demo", "update_rule", ["adam"]),
+        ("demo", "muon_beta", [1, -0.1]),
         ("demo", "weight_decay", [-1]),
         ("demo", "muon_weight_dimension_numbers", [{}]),
         ("onebit_adam", "freeze_step", [0, -5, 0.15]),

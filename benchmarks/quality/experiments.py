@@ -25,7 +25,7 @@ def grid(optimizer: str, base: dict[str, Any], *points: tuple[float, dict[str, A
     return [Run(optimizer, rate, base | settings) for rate, settings in points]
 
 
-# The search sees seed 0 alone, and both sides get the same number of runs.
+# The search sees seed 0 alone. AdamW gets ten more runs, as prototypes of "local_muon" had.
 ADAMW_SEARCH = grid(
     "adamw",
     {},
@@ -40,7 +40,11 @@ ADAMW_SEARCH = grid(
     (0.004, {"b1": 0.8, "weight_decay": 0.3}),
     (0.004, {"b1": 0.8, "weight_decay": 0.03}),
     (0.004, {"b1": 0.85}),
-    (0.003, {"b1": 0.6}),
+    *((rate, {"b1": 0.6}) for rate in (0.002, 0.003, 0.004)),
+    *((rate, {"b1": 0.7}) for rate in (0.002, 0.0025, 0.004)),
+    *((0.003, {"b1": 0.7, "b2": b2}) for b2 in (0.9, 0.98, 0.99, 0.999)),
+    *((0.003, {"b1": 0.7, "weight_decay": decay}) for decay in (0.0, 0.03, 0.2)),
+    *((0.003, {"b1": b1}) for b1 in (0.5, 0.75)),
 )
 DEMO_SEARCH = [
     *grid(
@@ -58,16 +62,18 @@ DEMO_SEARCH = [
         (0.008, BIG_TILES),
         (0.008, BIG_TILES | {"average": "senders"}),
     ),
+    Run("demo_then_muon", 0.02, SPARSE | {"decay": 0.99, "beta": 0.8}),
+    Run("demo_then_muon", 0.04, SPARSE | {"decay": 0.99, "beta": 0.0, "weight_decay": 0.02}),
     Run("demo_then_adam", 0.002, SPARSE | {"decay": 0.99, "b1": 0.0}),
     *grid(
         "demo",
         LOCAL_MUON,
-        *((rate, {}) for rate in (0.004, 0.006, 0.009, 0.013)),
-        (0.006, {"muon_beta": 0.0}),
-        (0.006, {"muon_beta": 0.85}),
-        (0.006, {"decay": 0.85}),
-        (0.006, BIG_TILES),
-        (0.009, {"muon_beta": 0.8}),
+        *((rate, {}) for rate in (0.009, 0.013)),
+        *((0.009, {"muon_beta": beta}) for beta in (0.8, 0.9)),
+        *((0.009, {"muon_beta": 0.8, "decay": decay}) for decay in (0.9, 0.98)),
+        (0.009, {"muon_beta": 0.8, "weight_decay": 0.03}),
+        (0.009, {"muon_beta": 0.8} | BIG_TILES),
+        *((0.006, {"muon_beta": beta}) for beta in (0.0, 0.85)),
     ),
 ]
 

@@ -15,7 +15,7 @@ _MOST_ENTRIES = 2**19
 
 @dataclasses.dataclass(frozen=True)
 class Bucket:
-    """Leaves with the same basis, as one array with a row for each tile. A lone leaf stays as is."""
+    """Leaves with the same basis, as one array with a row a tile. A lone leaf stays as it is."""
 
     members: tuple[int, ...]
     tilings: tuple[Tiling, ...]

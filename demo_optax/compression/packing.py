@@ -71,7 +71,7 @@ def unpack_fields(
     groups = _by_width(shapes, widths)
     sizes = {bits: [math.prod(shapes[i]) for i in members] for bits, members in groups.items()}
     parts = split(packed, [packed_size(sum(sizes[bits]), bits) for bits in groups])
-    fields = {}
+    fields: dict[int, jax.Array] = {}
     for (bits, members), part in zip(groups.items(), parts, strict=True):
         codes = unpack(part, bits, sum(sizes[bits]))
         fields.update(zip(members, split(codes, sizes[bits]), strict=True))

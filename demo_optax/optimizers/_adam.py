@@ -25,7 +25,7 @@ class Variance(NamedTuple):
         typical: For each leaf, the value that its unused entries borrow.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     nu: optax.Updates
     typical: jax.Array
 

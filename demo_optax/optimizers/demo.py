@@ -27,7 +27,7 @@ class ScaleByDemoState(NamedTuple):
         layout: How `residual` is tiled and sharded.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     residual: optax.Updates
     energy: jax.Array
     layout: _layout.Record

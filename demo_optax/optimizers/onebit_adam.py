@@ -15,7 +15,7 @@ from demo_optax.optimizers import _adam, _finish
 class ScaleByOneBitAdamState(NamedTuple):
     """State of `scale_by_onebit_adam`. Only `errors` differs between workers."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     phase: jax.Array
     mu: optax.Updates
     variance: _adam.Variance

@@ -33,7 +33,7 @@ class LayerState(NamedTuple):
 class OneBitLambState(NamedTuple):
     """State of `onebit_lamb`. Only `errors` differs between workers."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     phase: jax.Array
     mu: optax.Updates
     variance: _adam.Variance

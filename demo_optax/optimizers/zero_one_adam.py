@@ -40,7 +40,7 @@ class ZeroOneAdamState(NamedTuple):
         errors: This worker's compression errors.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     phase: jax.Array
     mu: optax.Updates
     variance: _adam.Variance

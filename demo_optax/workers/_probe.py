@@ -32,9 +32,10 @@ def per_worker_leaves(
                 raise ValueError(
                     f"The update of params{jax.tree_util.keystr(path)} would differ between "
                     f"workers, so their weights would diverge. Pass axis_name={axis_name!r} to the "
-                    f"optimizer; put demo_optax.dense_mean({axis_name!r}) before a stock optimizer, "
-                    "in every branch of optax.partition and for leaves that optax.masked leaves "
-                    "out; and use demo_optax.apply_if_all_finite, not optax.apply_if_finite."
+                    f"optimizer; put demo_optax.dense_mean({axis_name!r}) before a stock "
+                    "optimizer, in every branch of optax.partition and for leaves that "
+                    "optax.masked leaves out; and use demo_optax.apply_if_all_finite, not "
+                    "optax.apply_if_finite."
                 )
         grown = [old or new for old, new in zip(flags, state_flags, strict=True)]
         if grown == flags:

@@ -48,7 +48,7 @@ def demo_from_dense(dense: np.ndarray, leaf: Sequence[Any], domain: str) -> np.n
 
 def _devices(leaves: Sequence[Any], mesh: dict[str, int]) -> Iterator[list[tuple[int, ...]]]:
     """For each distinct device of a worker, which shard of each leaf it holds."""
-    names = sum(leaves[0][2], [])
+    names: list[str] = sum(leaves[0][2], [])
 
     def index(position: dict[str, int], axes: list[str]) -> int:
         return sum(

@@ -198,9 +198,9 @@ class Distributor:
             if grad.shape != (self.workers, *shape):
                 raise ValueError(
                     f"grads{jax.tree_util.keystr(path)} has shape {grad.shape}, but a distributed "
-                    f"optimizer needs each worker's own gradient, of shape {(self.workers, *shape)}. "
-                    "jax.grad gives one gradient that is already averaged: use "
-                    "demo_optax.worker_grads instead."
+                    "optimizer needs each worker's own gradient, of shape "
+                    f"{(self.workers, *shape)}. jax.grad gives one gradient that is already "
+                    "averaged: use demo_optax.worker_grads instead."
                 )
 
     def _check_state(self, state: Any, layout: StateLayout, rows: int) -> None:

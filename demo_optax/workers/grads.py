@@ -26,8 +26,8 @@ def _shift(params: optax.Params, offsets: Offsets) -> optax.Params:
     unknown = offsets.keys() - {_trees.param_name(p) for p, _ in jax.tree.leaves_with_path(params)}
     if unknown:
         raise ValueError(
-            f"opt_state holds local progress for {'/'.join(min(unknown))!r}, which is not among the "
-            "parameters. Pass the same tree of parameters as the optimizer's init got."
+            f"opt_state holds local progress for {'/'.join(min(unknown))!r}, which is not among "
+            "the parameters. Pass the same tree of parameters as the optimizer's init got."
         )
 
     def shift(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:

@@ -68,8 +68,9 @@ def check(mesh, make, reference, x_spec=None, **inputs):
 
 
 @pytest.mark.parametrize(
-    "devices, tiles, explicit", [(1, 2, True), (2, 4, False), (3, 2, True), (4, 1, True), (8, 2, False)]
-)  # fmt: skip
+    "devices, tiles, explicit",
+    [(1, 2, True), (2, 4, False), (3, 2, True), (4, 1, True), (8, 2, False)],
+)
 def test_transformer(devices, tiles, explicit):
     make = functools.partial(nn.Transformer, 48, 72, 24, 2, tiles=tiles, is_causal=True)
     check(make_mesh(explicit, tp=devices), make, transformer, mask=MASK)
