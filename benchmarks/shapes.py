@@ -6,6 +6,8 @@ import jax
 
 import demo_optax as dx
 
+REPLICATED = jax.P()
+
 
 def layer(width: int = 1024) -> list[jax.ShapeDtypeStruct]:
     shapes = [(width, 3 * width), (width, width), (width, 8 * width), (4 * width, width)]
@@ -26,9 +28,11 @@ def on_mesh(tree: Any, mesh: jax.sharding.Mesh, specs: Any) -> Any:
     return jax.tree.map(place, tree, jax.tree.broadcast(specs, tree))
 
 
-def update_arguments(tx: Any, params: Any, mesh: jax.sharding.Mesh) -> tuple[Any, Any, Any]:
+def update_arguments(
+    tx: Any, params: Any, mesh: jax.sharding.Mesh, spec: jax.P = REPLICATED
+) -> tuple[Any, Any, Any]:
     """Abstract (grads, state, params) for a `tx` distributed over "dp"."""
-    params = on_mesh(params, mesh, jax.P())
+    params = on_mesh(params, mesh, spec)
     grads = jax.tree.map(lambda leaf: leaf.update(shape=(mesh.shape["dp"], *leaf.shape)), params)
     state = on_mesh(jax.eval_shape(tx.init, params), mesh, dx.state_specs(tx, params))
-    return on_mesh(grads, mesh, jax.P("dp")), state, params
+    return on_mesh(grads, mesh, jax.P("dp", *spec)), state, params

@@ -26,21 +26,22 @@ def make_optimizer(args: argparse.Namespace) -> optax.GradientTransformation:
     rate = optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps, peak / 10)
     clip = optax.clip_by_global_norm(1.0)
     shared = {"weight_decay": 0.1, "axis_name": "dp"}
+    betas = {"b1": 0.7, "b2": 0.95}
     match args.optimizer:
         case "adamw":
-            adamw = optax.adamw(rate, b2=0.95, weight_decay=0.1)
+            adamw = optax.adamw(rate, **betas, weight_decay=0.1)
             return optax.chain(dx.dense_mean("dp"), clip, adamw)
         case "demo":
             sent = {"top_k": args.top_k, "value_bits": args.value_bits, "average": "workers"}
-            tx = dx.demo(rate, update_rule=args.update_rule, decay=0.99, **sent, **shared)
+            tx = dx.demo(rate, update_rule=args.update_rule, decay=0.95, **sent, **shared)
         case "onebit_adam":
-            tx = dx.onebit_adam(rate, freeze_step=args.freeze_step, b2=0.95, **shared)
+            tx = dx.onebit_adam(rate, freeze_step=args.freeze_step, **betas, **shared)
         case "onebit_lamb":
             tx = dx.onebit_lamb(rate, freeze_step=args.freeze_step, b2=0.95, **shared)
         case "zero_one_adam":
             local = {"local_step_scaler": max(1, steps // 4), "local_step_clipper": 4}
             tx = dx.zero_one_adam(
-                rate, var_freeze_step=args.freeze_step, b2=0.95, **local, **shared
+                rate, var_freeze_step=args.freeze_step, **betas, **local, **shared
             )
     return optax.chain(clip, tx)
 

@@ -1,5 +1,6 @@
 """Meshes, data and a training loop that the tests share."""
 
+import contextlib
 import math
 
 import jax
@@ -63,6 +64,22 @@ def assert_replicas_identical(tree):
             assert first.setdefault(str(shard.index), data) == data
 
 
+@contextlib.contextmanager
+def compilations():
+    """Lists the names of the functions that are compiled meanwhile."""
+    names = []
+
+    def listen(event, seconds, fun_name=None, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
 class Loop:
     """Applies given gradients with a distributed optimizer."""
 
@@ -71,6 +88,7 @@ class Loop:
         auto = AxisType.Auto in mesh.axis_types
         self.tx = dx.distribute(tx, mesh, "dp", param_specs=specs if auto else None)
         self.step = jax.jit(self._step)
+        self.compiles = 0
 
     def _step(self, params, state, grads):
         updates, state = self.tx.update(grads, state, params)
@@ -86,9 +104,12 @@ class Loop:
     def run(self, params, state, grads):
         """(params, state) after each step, for gradients shaped [steps, workers, ...]."""
         history = []
-        for step in range(len(jax.tree.leaves(grads)[0])):
-            params, state = jax.block_until_ready(self.step(params, state, self.grads(grads, step)))
-            history.append((params, state))
+        with compilations() as names:
+            for step in range(len(jax.tree.leaves(grads)[0])):
+                own = self.grads(grads, step)
+                params, state = jax.block_until_ready(self.step(params, state, own))
+                history.append((params, state))
+        self.compiles += names.count("jit(_step)")
         return history
 
     def compiled(self, params, state, grads):

@@ -13,7 +13,7 @@ import demo_optax as dx
 Log = dict[str, Any]
 
 # Settings that decide what the saved arrays mean.
-FIXED = ("optimizer", "width", "heads", "layers", "context", "domino")
+FIXED = ("optimizer", "update_rule", "width", "heads", "layers", "context", "domino")
 MESH = ("workers", "fsdp", "tensor")
 
 

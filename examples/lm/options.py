@@ -5,12 +5,13 @@ from pathlib import Path
 
 # Peak rates that suit the default model.
 RATES = {
-    "demo": 0.003,
+    "demo": 0.009,
     "adamw": 0.003,
     "onebit_adam": 0.003,
     "onebit_lamb": 0.02,
     "zero_one_adam": 0.003,
 }
+RULE_RATES = {"local_muon": RATES["demo"], "muon": 0.008, "sign": 0.003, "sgd": 0.3}
 
 
 def positive(text: str) -> int:
@@ -39,8 +40,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("optimizer").add_argument
     add("--optimizer", choices=RATES, default="demo", help="(%(default)s)")
     add("--learning-rate", type=float, help="the peak rate (depends on the optimizer)")
-    add("--update-rule", default="sign", help="DeMo's (%(default)s)")
-    add("--top-k", type=positive, default=32, help="DeMo's (%(default)s)")
+    add("--update-rule", choices=RULE_RATES, default="local_muon", help="DeMo's (%(default)s)")
+    add("--top-k", type=positive, default=17, help="DeMo's (%(default)s)")
     add("--value-bits", type=int, choices=(32, 16, 8, 1), default=1, help="DeMo's (%(default)s)")
     add("--freeze-step", type=positive, help="ends a 1-bit optimizer's warm-up (15%% of the steps)")
 
@@ -58,9 +59,13 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
 
     args = parser.parse_args(argv)
     args.out = (args.out or Path("runs", args.optimizer)).expanduser().resolve()
-    args.freeze_step = args.freeze_step or max(1, round(0.15 * args.steps))
+    is_demo = args.optimizer == "demo"
     if args.learning_rate is None:
-        args.learning_rate = RATES[args.optimizer]
+        args.learning_rate = RULE_RATES[args.update_rule] if is_demo else RATES[args.optimizer]
+    if not is_demo:
+        args.update_rule = args.top_k = args.value_bits = None
+    if not is_demo and args.optimizer != "adamw":
+        args.freeze_step = args.freeze_step or max(1, round(0.15 * args.steps))
 
     if not 0 <= args.learning_rate < float("inf"):
         parser.error(f"--learning-rate must be finite and not negative, got {args.learning_rate}")

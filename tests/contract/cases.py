@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
 from tests.helpers import Loop, make_mesh, random_tree
@@ -44,9 +45,19 @@ every_optimizer = pytest.mark.parametrize("name", CASES)
 
 # Twelve steps pass through every phase, and end on an exchange.
 STEPS, WORKERS = 12, 4
+# 0/1 Adam is between two exchanges here.
+MIDDLE = 9
+# Before, at and after the freeze.
+PHASES = (2, 3, 4, MIDDLE)
 SHAPES = {"b": (16,), "w": (32, 16)}
 PARAMS = random_tree(SHAPES)
 GRADS = random_tree(SHAPES, STEPS, WORKERS, seed=1)
+
+
+@functools.cache
+def loop_on(name, **sizes):
+    specs = {"b": P(), "w": P("fsdp")} if "fsdp" in sizes else None
+    return Loop(CASES[name](), make_mesh(**sizes), specs)
 
 
 @functools.cache

@@ -6,41 +6,39 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
 from demo_optax import _trees
 from tests.contract.cases import (
     CASES,
     GRADS,
+    MIDDLE,
     PARAMS,
+    PHASES,
     SHAPES,
     STEPS,
     every_optimizer,
     final_params,
+    loop_on,
     standard_run,
 )
 from tests.helpers import (
-    Loop,
     assert_close,
     assert_equal,
     assert_replicas_identical,
     at,
-    make_mesh,
     random_tree,
     restore_on_host,
     save,
 )
 
 KEPT = Path(__file__).parents[1] / "data" / "checkpoints"
-# 0/1 Adam is between two exchanges here.
-MIDDLE = 9
 
 
 @every_optimizer
 def test_orbax_resume_is_bit_exact_in_every_phase(name, tmp_path):
     loop, history = standard_run(name)
-    for step in (2, 3, 4, MIDDLE):
+    for step in PHASES:
         save(tmp_path / str(step), history[step])
         restored = ocp.StandardCheckpointer().restore(tmp_path / str(step), loop.start(PARAMS))
         assert_equal(loop.run(*restored, at(GRADS, np.s_[step:]))[-1], history[-1])
@@ -71,8 +69,7 @@ def test_goes_on_with_other_workers(name, sizes, tmp_path):
     old_params, old_state = standard_run(name)[1][MIDDLE]
     save(tmp_path / "saved", {"params": old_params, "state": old_state})
     saved = restore_on_host(tmp_path / "saved")
-    specs = {"b": P(), "w": P("fsdp")} if "fsdp" in sizes else None
-    loop = Loop(CASES[name](), make_mesh(**sizes), specs)
+    loop = loop_on(name, **sizes)
     params, fresh = loop.start(saved["params"])
     state = dx.resize_workers(saved["state"], fresh)
 
@@ -86,7 +83,7 @@ def test_goes_on_with_other_workers(name, sizes, tmp_path):
 
 @every_optimizer
 def test_a_state_for_other_workers_is_refused(name):
-    loop = Loop(CASES[name](), make_mesh(dp=2))
+    loop = loop_on(name, dp=2)
     state = jax.device_get(standard_run(name)[1][1][1])
     with pytest.raises(ValueError, match="another worker count.*resize_workers"):
         loop.run(PARAMS, state, random_tree(SHAPES, 1, 2))

@@ -80,7 +80,7 @@ def test_sharded_workers(name, explicit):
     loop = Loop(CASES[name](), make_mesh(explicit, dp=WORKERS, fsdp=2), specs)
     params, state = loop.start(PARAMS)
     history = loop.run(params, state, GRADS)
-    assert loop.step._cache_size() == 1
+    assert loop.compiles == 1
     assert_replicas_identical(history[-1])
 
     # 1-bit scales belong to a shard, so those optimizers agree until they first compress.

@@ -39,7 +39,7 @@ pytestmark = pytest.mark.usefixtures("strict_promotion")
 
 @every_optimizer
 def test_compiles_once_for_all_phases(name):
-    assert standard_run(name)[0].step._cache_size() == 1
+    assert standard_run(name)[0].compiles == 1
 
 
 @every_optimizer

@@ -1,0 +1,95 @@
+"""The final XLA:GPU programs, compiled for H100s with default flags. No GPU is needed."""
+
+import jax
+import pytest
+
+import demo_optax as dx
+from benchmarks import h100, shapes
+from benchmarks.domino_model import Workload
+from demo_optax.domino import _common
+from tests.accelerator_steps import OPTIMIZERS, matmul, training_step
+
+pytestmark = pytest.mark.skipif(
+    bool(h100.missing_packages()),
+    reason=f"the GPU compiler is absent (see docs/domino.md): {h100.missing_packages()}",
+)
+
+
+def traffic(*step):
+    return dx.traffic(h100.compile_step(*step))
+
+
+def hidden(*step):
+    return sum(c.hidden_by > 0 for c in traffic(*step).collectives)
+
+
+def hidden_share(report, axis="tp"):
+    return report.select(axis=axis).hidden_bytes / report.select(axis=axis).bytes
+
+
+# A ring has one tile for each of its four devices.
+FOUR_TILES = [
+    ("row", {"row_tiles": 4}),
+    ("row", {"row_tiles": 1, "column_tiles": 4}),
+    ("row", {"row_tiles": 2, "column_tiles": 2}),
+    ("column", {"row_tiles": 4, "backward": True}),
+    ("gather", {}),
+    ("gather", {"backward": True}),
+    ("gather", {"bidirectional": True}),
+    ("scatter", {}),
+    ("scatter", {"backward": True}),
+    ("scatter", {"bidirectional": True}),
+]
+
+
+@pytest.mark.parametrize("name, options", FOUR_TILES, ids=str)
+def test_all_but_one_tile_is_hidden(name, options):
+    assert hidden(*matmul(name, h100.mesh(tp=4), **options)) >= 3
+
+
+def test_two_tiles_hide_one():
+    assert hidden(*matmul("row", h100.mesh(tp=4), row_tiles=2)) == 1
+
+
+def test_a_transformer_hides_most_bytes_and_sends_no_more():
+    automatic, megatron, tiled = (
+        traffic(*Workload().step(tiles, h100.mesh(tp=4))) for tiles in (None, 1, 2)
+    )
+    assert hidden_share(tiled) >= 0.85 > max(hidden_share(automatic), hidden_share(megatron))
+    assert tiled.bytes == megatron.bytes
+
+
+def test_the_same_checks_fail_without_the_barriers(monkeypatch):
+    monkeypatch.setattr(_common, "fence", lambda tree, after=(): tree)
+    mesh = h100.mesh(tp=4)
+    for name, options in (FOUR_TILES[i] for i in (0, 3, 4, 7)):
+        assert hidden(*matmul(name, mesh, **options)) < 3
+    assert hidden_share(traffic(*Workload().step(2, mesh))) < 0.85
+
+
+def test_xla_hides_the_data_parallel_all_reduce_but_for_its_last_part():
+    report = traffic(*Workload().step(2, h100.mesh(dp=2, tp=4)))
+    assert hidden_share(report, "dp") > 0.7
+    assert hidden_share(report) >= 0.85
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_whole_step_on_two_sites_of_four(name):
+    tx, step, args = training_step(OPTIMIZERS[name], h100.mesh(dp=2, fsdp=4))
+    report = traffic(step, *args).select(axis="dp")
+    # On every call, only the loss and the verdict on NaNs cross the slow link.
+    assert sum(c.bytes for c in report.collectives if "update" not in c.branch) <= 8
+    compressed = report.select(branch="update" if name == "demo" else "onebit")
+    exchange = [c for c in compressed.collectives if "update" in c.branch]
+    assert [c.kind for c in exchange] == ["all-to-all", "all-gather"][name == "demo" :]
+    plan = dx.plan(tx, args[0], "dp", 2)
+    assert 4 * sum(c.bytes for c in exchange) == pytest.approx(plan.upload, abs=16)
+    assert plan.upload < plan.dense_upload / 10
+
+
+@pytest.mark.parametrize("name", ["demo", "onebit_adam"])
+def test_no_tensor_is_gathered_for_compression(name):
+    mesh, specs = h100.mesh(dp=2, fsdp=4), jax.P("fsdp")
+    tx = dx.distribute(OPTIMIZERS[name], mesh, "dp", param_specs=specs)
+    args = shapes.update_arguments(tx, shapes.layer(), mesh, specs)
+    assert traffic(tx.update, *args).select(axis="fsdp").bytes <= 64
