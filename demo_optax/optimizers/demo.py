@@ -211,31 +211,34 @@ def _encode(
 ) -> tuple[jax.Array, sparse.Message, jax.Array]:
     """One bucket's new residual, its message, and the energy of the kept coefficients."""
 
-    def select(momentum: jax.Array) -> tuple[jax.Array, Any]:
-        return momentum, sparse.select(momentum, top_k, value_bits)
+    def select(part: Tiling, old: jax.Array, grad: jax.Array) -> tuple[jax.Array, Any]:
+        with jax.named_scope("demo_transform"):
+            if fixed_basis:
+                # The transform is linear, so M can stay in the transform domain.
+                momentum = decay * old + bases.forward(part.split(grad), basis)
+            else:
+                momentum = bases.forward(decay * old + part.split(grad), basis)
+        with jax.named_scope("demo_select"):
+            return momentum, sparse.select(momentum, top_k, value_bits)
 
-    # The transform is linear, so a fixed basis lets M stay in the transform domain.
     def whole() -> Any:
-        return select(decay * residual + bases.forward(tiling.split(grad), basis))
+        return select(tiling, residual, grad)
 
     def sliced(slab: Tiling, count: int) -> Any:
         def in_place(momentum: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
             i, rows = inputs
             old = lax.dynamic_index_in_dim(momentum, i, keepdims=False)
-            new, selected = select(decay * old + bases.forward(slab.split(rows), basis))
+            new, selected = select(slab, old, rows)
             return lax.dynamic_update_index_in_dim(momentum, new, i, 0), selected
 
         inputs = (jnp.arange(count), tiling.pad(grad).reshape(count, *slab.shape))
         outputs = lax.scan(in_place, residual.reshape(count, slab.count, -1), inputs, unroll=2)
         return jax.tree.map(lambda x: x.reshape(tiling.count, x.shape[-1]), outputs)
 
-    if fixed_basis:
-        momentum, (message, kept) = slabs.dispatch(tiling, whole, sliced)
-    else:
-        momentum = bases.forward(decay * residual + tiling.split(grad), basis)
-        message, kept = sparse.select(momentum, top_k, value_bits)
-    indices, sent = sparse.read(message, value_bits)
-    momentum = sparse.add_at(momentum, indices, -alpha * sent)
+    momentum, (message, kept) = slabs.dispatch(tiling, whole, sliced)
+    with jax.named_scope("demo_subtract"):
+        indices, sent = sparse.read(message, value_bits)
+        momentum = sparse.add_at(momentum, indices, -alpha * sent)
     energy = jnp.stack([jnp.sum(kept**2), jnp.sum((kept - alpha * sent) ** 2)])
     return momentum if fixed_basis else bases.inverse(momentum, basis), message, energy
 

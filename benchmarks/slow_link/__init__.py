@@ -1,0 +1,1 @@
+"""Training over a rate-limited link between two network namespaces."""

@@ -1,0 +1,50 @@
+"""The optimizers that race over the link, each at the best constant rate that was tried."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+import demo_optax as dx
+
+WARM_UP, FREEZE_STEP = 20, 30
+CLIP = optax.clip_by_global_norm(1.0)
+ADAM = {"b1": 0.8, "b2": 0.95, "weight_decay": 0.1}
+
+
+def bfloat16_mean(grads: optax.Updates, _: object) -> optax.Updates:
+    """A ring all-reduce's two halves, on integers: XLA:CPU would send bfloat16 as float32."""
+
+    def bits(x: jax.Array) -> jax.Array:
+        return x.astype(jnp.bfloat16).view(jnp.uint16)
+
+    flat, unravel = ravel_pytree(grads)
+    parts = lax.all_to_all(bits(flat).reshape(lax.axis_size("dp"), -1), "dp", 0, 0)
+    mean = parts.view(jnp.bfloat16).mean(axis=0, dtype=jnp.float32)
+    return unravel(lax.all_gather(bits(mean), "dp").view(jnp.bfloat16).astype(flat.dtype).ravel())
+
+
+def rate(peak: float) -> optax.Schedule:
+    return optax.warmup_constant_schedule(0.0, peak, WARM_UP)
+
+
+def adamw(mean: optax.GradientTransformation) -> optax.GradientTransformation:
+    return optax.chain(mean, CLIP, optax.adamw(rate(0.001), **ADAM))
+
+
+SPARSE = {"value_bits": 1, "average": "workers", "decay": 0.95, "weight_decay": 0.1}
+LOCAL = {"var_update_scaler": FREEZE_STEP + 1, "local_step_scaler": 50, "local_step_clipper": 4}
+COMPRESSED = {
+    "DeMo": dx.demo(rate(0.001), top_k=64, axis_name="dp", **SPARSE),
+    "1-bit Adam": dx.onebit_adam(rate(0.001), freeze_step=FREEZE_STEP, axis_name="dp", **ADAM),
+    "1-bit LAMB": dx.onebit_lamb(rate(0.02), freeze_step=FREEZE_STEP, axis_name="dp", **ADAM),
+    "0/1 Adam": dx.zero_one_adam(
+        rate(0.001), var_freeze_step=FREEZE_STEP, axis_name="dp", **LOCAL, **ADAM
+    ),
+}
+OPTIMIZERS = {
+    "AdamW, float32": adamw(dx.dense_mean("dp")),
+    "AdamW, bfloat16": adamw(optax.stateless(bfloat16_mean)),
+    **{name: optax.chain(CLIP, tx) for name, tx in COMPRESSED.items()},
+}

@@ -1,0 +1,35 @@
+"""Times one worker's update on an OLMo-300M layer, or on the whole model."""
+
+import jax
+
+from benchmarks import measure, shapes, updates
+
+
+def main() -> None:
+    parser = measure.parser(__doc__, "speed")
+    parser.add_argument("--whole-model", action="store_true", help="DeMo and AdamW only")
+    parser.add_argument("--peer", action="store_true", help="adds pytorch-optimizer's DeMo (CPU)")
+    parser.add_argument("--width", type=int, default=1024)
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+
+    weights = (shapes.olmo if args.whole_model else shapes.layer)(args.width)
+    optimizers = {"optax.adamw": updates.STOCK["optax.adamw"]} | updates.DEMO
+    if not args.whole_model:
+        optimizers |= updates.RECIPE | updates.STOCK | updates.ONEBIT
+    grads = jax.device_put(updates.random_like(weights, 1))
+    ours = {name: updates.Update(tx, weights, grads) for name, tx in optimizers.items()}
+    peers = {f"Peer's DeMo, k={k}": updates.peer(weights, k) for k in (8, 32) if args.peer}
+    times = measure.interleaved(ours | peers, args.rounds)
+
+    rows = []
+    for name, time in times.items():
+        row = {"update": name, "ms": time, "× AdamW": time / times["optax.adamw"]}
+        if peer_time := times.get(f"Peer's {name}"):
+            row["× faster than the peer"] = peer_time / time
+        rows.append(row | (ours[name].megabytes() if name in ours else {}))
+    measure.record(args.out, {"Update and apply": rows})
+
+
+if __name__ == "__main__":
+    main()

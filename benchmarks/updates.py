@@ -1,0 +1,70 @@
+"""One worker's update, ready to be timed: the optimizer's step and applying it, with donation."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import demo_optax as dx
+
+RATE = 1e-3
+FOREVER = 10**6
+
+DEMO = {f"DeMo, k={k}": dx.demo(RATE, top_k=k) for k in (8, 32)}
+RECIPE = {"DeMo, recipe": dx.demo(RATE, update_rule="local_muon", top_k=17, value_bits=1)}
+# Each is in the named phase from its third step on.
+ONEBIT = {
+    "1-bit Adam": dx.onebit_adam(RATE, freeze_step=1),
+    "1-bit LAMB": dx.onebit_lamb(RATE, freeze_step=1),
+    "0/1 Adam, exchange": dx.zero_one_adam(RATE, var_freeze_step=1, local_step_scaler=FOREVER),
+}
+STOCK = {"optax.adamw": optax.adamw(RATE), "optax.lamb": optax.lamb(RATE)}
+
+
+def random_like(shapes: list[Any], seed: int) -> list[np.ndarray]:
+    rng = np.random.default_rng(seed)
+    return [rng.standard_normal(leaf.shape, np.float32) for leaf in shapes]
+
+
+class Update:
+    def __init__(self, tx: optax.GradientTransformation, shapes: list[Any], grads: Any) -> None:
+        def step(params: Any, state: Any, grads: Any) -> Any:
+            updates, state = tx.update(grads, state, params)
+            with jax.named_scope("apply"):
+                return optax.apply_updates(params, updates), state
+
+        params = list(map(jax.numpy.array, random_like(shapes, 0)))
+        self.carry, self.grads = (params, jax.jit(tx.init)(params)), grads
+        self.compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*self.carry, grads).compile()
+
+    def __call__(self) -> Any:
+        self.carry = self.compiled(*self.carry, self.grads)
+        return self.carry
+
+    def megabytes(self) -> dict[str, float]:
+        memory = self.compiled.memory_analysis()
+        state = sum(leaf.nbytes for leaf in jax.tree.leaves(self.carry[1]))
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        peak = held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+        sizes = {"state": state, "temporary": memory.temp_size_in_bytes, "peak": peak}
+        return {f"{name} MB": size / 1e6 for name, size in sizes.items()}
+
+
+def peer(shapes: list[Any], top_k: int) -> Callable[[], None]:
+    """pytorch-optimizer's DeMo on the CPU, in a process group of one."""
+    import pytorch_optimizer  # noqa: PLC0415
+    import torch  # noqa: PLC0415
+
+    if not torch.distributed.is_initialized():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    params = [torch.nn.Parameter(torch.tensor(leaf)) for leaf in random_like(shapes, 0)]
+    grads = list(map(torch.tensor, random_like(shapes, 1)))
+    optimizer = pytorch_optimizer.DeMo(params, lr=RATE, compression_top_k=top_k)
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad.clone()
+    return optimizer.step
