@@ -10,8 +10,8 @@ ADDRESSES = ("10.99.0.1", "10.99.0.2")
 INTERFACE = "wan"
 
 
-def _run(command: str, check: bool = True) -> None:
-    subprocess.run(command.split(), check=check)
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True)
 
 
 @contextlib.contextmanager
@@ -33,12 +33,8 @@ def hosts() -> Iterator[list[list[str]]]:
 def limit(megabits: int | None) -> None:
     """Limits what this host sends, or lifts the limit."""
     # A bucket of 2 ms keeps the link full, and is too small to let a payload through for free.
-    queue = (
-        f"tbf rate {megabits}mbit burst {max(8192, 250 * megabits)} latency 1s"
-        if megabits
-        else "pfifo"
-    )
-    _run(f"tc qdisc replace dev {INTERFACE} root {queue}")
+    queue = megabits and f"tbf rate {megabits}mbit burst {250 * megabits} latency 1s"
+    _run(f"tc qdisc replace dev {INTERFACE} root {queue or 'pfifo'}")
 
 
 def bytes_sent() -> int:

@@ -4,25 +4,23 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jax.flatten_util import ravel_pytree
 
 import demo_optax as dx
 
 WARM_UP, FREEZE_STEP = 20, 30
+SCALE = 1024
 CLIP = optax.clip_by_global_norm(1.0)
 ADAM = {"b1": 0.8, "b2": 0.95, "weight_decay": 0.1}
 
 
 def bfloat16_mean(grads: optax.Updates, _: object) -> optax.Updates:
-    """A ring all-reduce's two halves, on integers: XLA:CPU would send bfloat16 as float32."""
+    """XLA:CPU would send bfloat16 as float32, so the rounded values travel scaled, in float16."""
 
-    def bits(x: jax.Array) -> jax.Array:
-        return x.astype(jnp.bfloat16).view(jnp.uint16)
+    def mean(grad: jax.Array) -> jax.Array:
+        carried = (SCALE * grad.astype(jnp.bfloat16)).astype(jnp.float16)
+        return lax.pmean(carried, "dp").astype(grad.dtype) / SCALE
 
-    flat, unravel = ravel_pytree(grads)
-    parts = lax.all_to_all(bits(flat).reshape(lax.axis_size("dp"), -1), "dp", 0, 0)
-    mean = parts.view(jnp.bfloat16).mean(axis=0, dtype=jnp.float32)
-    return unravel(lax.all_gather(bits(mean), "dp").view(jnp.bfloat16).astype(flat.dtype).ravel())
+    return jax.tree.map(mean, grads)
 
 
 def rate(peak: float) -> optax.Schedule:
