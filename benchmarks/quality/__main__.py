@@ -1,0 +1,40 @@
+"""Runs every quality experiment that has no result yet, then writes the tables and plots."""
+
+import argparse
+from pathlib import Path
+
+from tqdm import tqdm
+
+from benchmarks import measure
+from benchmarks.quality import experiments, plots, report, store, workload
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="Tiny Shakespeare, needed for missing runs")
+    parser.add_argument("--out", type=Path, default=Path("runs"), help="a folder (%(default)s)")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    path = args.out / "quality.jsonl"
+
+    while True:
+        results = store.load(path)
+        missing = {run.key: run for run in experiments.all_runs(results) if run.key not in results}
+        if not missing:
+            break
+        if args.text is None:
+            parser.error(f"{path} lacks {len(missing)} runs. Give --text to train them.")
+        for run in tqdm(missing.values()):
+            store.append(path, run, *workload.train(run, args.text))
+
+    tables = report.tables(results)
+    text = "".join(f"\n## {title}\n\n{measure.table(rows)}\n" for title, rows in tables.items())
+    (args.out / "quality.md").write_text(report.HEADING + text)
+    plots.loss_against_bytes(results).savefig(args.out / "loss_against_bytes.png", dpi=110)
+    plots.demo_ablations(results).savefig(args.out / "demo_ablations.png", dpi=100)
+    plots.onebit_family(results).savefig(args.out / "onebit_family.png", dpi=100)
+    print(f"The tables and plots are in {args.out}.")
+
+
+if __name__ == "__main__":
+    main()
