@@ -118,7 +118,8 @@ def test_local_muon_exchanges_each_workers_own_muon_direction():
     fed = grads | {"w": reference.local_muon(grads["w"], 0.6)}
     for name, x in params.items():
         momenta = reference.decoded_momenta(fed[name], tiles[name], **settings)
-        assert_close(ours[name], x - 0.1 * np.sign(momenta).sum(axis=0))
+        steps = [m / np.sqrt(np.mean(m**2)) if name == "w" else np.sign(m) for m in momenta]
+        assert_close(ours[name], x - 0.1 * sum(steps))
 
 
 def test_muon_dimension_numbers_treat_each_layer_of_a_stack_alone():

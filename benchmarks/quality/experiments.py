@@ -19,13 +19,15 @@ ZERO_ONE = {
     "var_update_scaler": 16,
     "local_step_clipper": 4,
 }
+# About as many dense steps, all at the start: the first phase then compresses no gradient.
+DENSE_START = {"var_freeze_step": 52, "var_update_scaler": 53}
 
 
 def grid(optimizer: str, base: dict[str, Any], *points: tuple[float, dict[str, Any]]) -> list[Run]:
     return [Run(optimizer, rate, base | settings) for rate, settings in points]
 
 
-# The search sees seed 0 alone. AdamW gets ten more runs, as prototypes of "local_muon" had.
+# The search sees seed 0 alone. AdamW gets twelve more runs, as prototypes of the rule had.
 ADAMW_SEARCH = grid(
     "adamw",
     {},
@@ -45,6 +47,9 @@ ADAMW_SEARCH = grid(
     *((0.003, {"b1": 0.7, "b2": b2}) for b2 in (0.9, 0.98, 0.99, 0.999)),
     *((0.003, {"b1": 0.7, "weight_decay": decay}) for decay in (0.0, 0.03, 0.2)),
     *((0.003, {"b1": b1}) for b1 in (0.5, 0.75)),
+    *((rate, {"b1": 0.7, "b2": 0.999}) for rate in (0.002, 0.004)),
+    *((0.003, {"b1": b1, "b2": 0.999}) for b1 in (0.6, 0.8)),
+    (0.003, {"b1": 0.7, "b2": 0.999, "weight_decay": 0.0}),
 )
 DEMO_SEARCH = [
     *grid(
@@ -66,7 +71,7 @@ DEMO_SEARCH = [
     Run("demo_then_muon", 0.04, SPARSE | {"decay": 0.99, "beta": 0.0, "weight_decay": 0.02}),
     Run("demo_then_adam", 0.002, SPARSE | {"decay": 0.99, "b1": 0.0}),
     *grid(
-        "demo",
+        "local_muon_then_sign",
         LOCAL_MUON,
         *((rate, {}) for rate in (0.009, 0.013)),
         *((0.009, {"muon_beta": beta}) for beta in (0.8, 0.9)),
@@ -75,10 +80,27 @@ DEMO_SEARCH = [
         (0.009, {"muon_beta": 0.8} | BIG_TILES),
         *((0.006, {"muon_beta": beta}) for beta in (0.0, 0.85)),
     ),
+    *grid(
+        "demo",
+        LOCAL_MUON | {"muon_beta": 0.8},
+        *((rate, {}) for rate in (0.005, 0.008, 0.012)),
+    ),
 ]
+ZERO_ONE_SEARCH = grid(
+    "zero_one_adam",
+    ZERO_ONE,
+    *((rate, {}) for rate in (0.003, 0.005)),
+    (0.003, {"b1": 0.8}),
+    (0.003, {"b1": 0.8, "eps": 1e-4}),
+    (0.003, {"b1": 0.8, "max_update": 4.0}),
+    (0.005, {"b1": 0.8, "max_update": 0.4}),
+    (0.003, {"b1": 0.7, "var_update_scaler": 24}),
+    (0.003, {"b1": 0.7, "local_step_scaler": 340, "local_step_clipper": 2}),
+    (0.003, {"b1": 0.8} | DENSE_START),
+)
 
-ADAMW = Run("adamw", 0.003, {"b1": 0.8})
-RECIPE = Run("demo", 0.009, LOCAL_MUON | {"muon_beta": 0.8})
+ADAMW = Run("adamw", 0.003, {"b1": 0.7, "b2": 0.999})
+RECIPE = Run("demo", 0.008, LOCAL_MUON | {"muon_beta": 0.8})
 
 CONFIRMATIONS: dict[str, dict[str, Any]] = {
     "seed 1": {"seed": 1},
@@ -97,7 +119,8 @@ SMALL_WORKLOAD = {
     "DeMo, defaults": Run("demo", 0.003, {"top_k": 32}),
     "AdamW, b1=0.9": Run("adamw", 0.003),
     "1-bit Adam": Run("onebit_adam", 0.003, {"freeze_step": 120, "b1": 0.8}),
-    "0/1 Adam": Run("zero_one_adam", 0.003, ZERO_ONE | {"b1": 0.8}),
+    "0/1 Adam": Run("zero_one_adam", 0.003, ZERO_ONE | DENSE_START | {"b1": 0.8}),
+    "0/1 Adam, frozen at 15%": Run("zero_one_adam", 0.003, ZERO_ONE | {"b1": 0.8}),
     "LAMB": Run("lamb", 0.02),
     "1-bit LAMB": Run("onebit_lamb", 0.02, {"freeze_step": 120}),
 }
@@ -199,6 +222,7 @@ def all_runs(results: Results) -> list[Run]:
     return [
         *DEMO_SEARCH,
         *ADAMW_SEARCH,
+        *ZERO_ONE_SEARCH,
         *SMALL_WORKLOAD.values(),
         *WORDS.values(),
         *(

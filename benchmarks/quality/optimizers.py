@@ -39,6 +39,14 @@ def demo_then_muon(
     return optax.chain(CLIP, dx.scale_by_demo(axis_name=AXIS, **settings), muon)
 
 
+def local_muon_then_sign(
+    rate: Any, *, weight_decay: float = WEIGHT_DECAY, **settings: Any
+) -> Transformation:
+    direction = dx.demo(1.0, axis_name=AXIS, **settings)
+    rest = (optax.add_decayed_weights(weight_decay), optax.scale_by_learning_rate(rate))
+    return optax.chain(CLIP, direction, optax.scale(-1.0), optax.scale_by_sign(), *rest)
+
+
 def diloco(rate: Any, **settings: Any) -> Transformation:
     inner = optax.chain(CLIP, optax.adamw(rate, b2=B2, weight_decay=WEIGHT_DECAY))
     return baselines.diloco(inner, axis_name=AXIS, **settings)
@@ -54,6 +62,7 @@ OPTIMIZERS: dict[str, Callable[..., Transformation]] = {
     "lamb": functools.partial(dense, optax.lamb, b2=B2, eps=1e-8),
     "muon": functools.partial(dense, optax.contrib.muon, consistent_rms=0.2, adam_b2=B2),
     "demo": functools.partial(compressed, dx.demo),
+    "local_muon_then_sign": local_muon_then_sign,
     "demo_then_adam": demo_then_adam,
     "demo_then_muon": demo_then_muon,
     "onebit_adam": functools.partial(compressed, dx.onebit_adam, b2=B2),

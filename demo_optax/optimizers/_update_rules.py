@@ -10,14 +10,13 @@ from optax.contrib import MuonDimensionNumbers
 
 from demo_optax import _checks, _trees
 
-SIGNED = ("sign", "local_muon")
 _WITH_MUON = ("muon", "local_muon")
 
 
 def make(
     update_rule: str, muon_dimensions: Any, muon_beta: jax.typing.ArrayLike
 ) -> tuple[optax.GradientTransformation, optax.GradientTransformation]:
-    """The links before and after the exchange. The sign is taken while decoding."""
+    """The links before and after the exchange. The sign rule is applied while decoding."""
     _checks.choice("update_rule", update_rule, ("sign", "sgd", *_WITH_MUON))
     _checks.number("muon_beta", muon_beta, 0, 1, "[)")
     if muon_dimensions is not None and update_rule not in _WITH_MUON:
@@ -26,14 +25,18 @@ def make(
             "Remove it, or pass update_rule='muon' or 'local_muon'."
         )
 
-    def shared_muon(momenta: optax.Updates, _: Any) -> optax.Updates:
-        return _map_with_dimensions(_orthogonalize, momenta, muon_dimensions)
+    def finish(momenta: optax.Updates, _: Any) -> optax.Updates:
+        rule = _unit_rms if local else _orthogonalize
+        return _map_with_dimensions(
+            lambda m, numbers: jnp.sign(m) if numbers is None else rule(_trees.float32(m), numbers),
+            momenta,
+            muon_dimensions,
+        )
 
+    local = update_rule == "local_muon"
     return (
-        _local_muon(muon_dimensions, muon_beta)
-        if update_rule == "local_muon"
-        else optax.identity(),
-        optax.stateless(shared_muon) if update_rule == "muon" else optax.identity(),
+        _local_muon(muon_dimensions, muon_beta) if local else optax.identity(),
+        optax.stateless(finish) if update_rule in _WITH_MUON else optax.identity(),
     )
 
 
@@ -51,12 +54,12 @@ def _map_with_dimensions(fn: Any, tree: Any, dimensions: Any) -> Any:
     )
 
 
-def _orthogonalize(momentum: jax.Array, numbers: MuonDimensionNumbers | None) -> jax.Array:
-    if numbers is None:
-        return jnp.sign(momentum)
-    momentum = _trees.float32(momentum)
+def _orthogonalize(momentum: jax.Array, numbers: MuonDimensionNumbers) -> jax.Array:
     muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=numbers)
-    direction, _ = muon.update(momentum, muon.init(momentum))
+    return _unit_rms(muon.update(momentum, muon.init(momentum))[0], numbers)
+
+
+def _unit_rms(direction: jax.Array, numbers: MuonDimensionNumbers) -> jax.Array:
     # Each matrix of a stack is scaled alone, so that scanning layers changes nothing.
     axes = np.hstack([numbers.reduction_axis, numbers.output_axis]).tolist()
     rms = jnp.sqrt(jnp.mean(direction**2, axis=axes, keepdims=True))

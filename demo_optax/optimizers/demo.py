@@ -269,8 +269,8 @@ def demo(
         learning_rate: The rate η, or a schedule for it.
         update_rule: φ: "sign" (Signum), "sgd" (the identity) or "muon". Muon's direction is
             scaled to an RMS of 1, and leaves that it does not cover take the sign. With
-            "local_muon" φ is the sign, and each worker feeds M with Muon's direction of its own
-            gradients in place of G. That trains best, and keeps a second copy of the weights.
+            "local_muon" each worker feeds M with Muon's direction of its own gradients in place
+            of G, and φ only rescales. That trains best, and keeps a second copy of the weights.
         weight_decay: The decoupled weight decay λ, or a schedule for it.
         weight_decay_mask: A tree of booleans, or a function from the parameters to one, that
             says which leaves decay.
@@ -294,7 +294,7 @@ def demo(
         Peng et al., DeMo: Decoupled Momentum Optimization, https://arxiv.org/abs/2411.19870
     """
     before, after = _update_rules.make(update_rule, muon_weight_dimension_numbers, muon_beta)
-    sign = update_rule in _update_rules.SIGNED
+    sign = update_rule == "sign"
     return optax.chain(
         before,
         _scale_by_demo(
