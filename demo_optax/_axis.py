@@ -1,9 +1,6 @@
 """Collectives over an optional axis, the same under shard_map, pmap and vmap."""
 
-import contextlib
-import contextvars
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,20 +19,6 @@ def branch(name: str) -> Any:
 
 def branch_names(scope: str) -> list[str]:
     return re.findall(_BRANCH_SCOPE + "([a-z]+)", scope)
-
-
-# The mesh axes that `worker_grads` is mapping over with vmap(spmd_axis_name=...). JAX needs a
-# shard_map inside to be manual over them, and has no public way to ask for them.
-VMAPPED: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("vmapped", default=())
-
-
-@contextlib.contextmanager
-def vmapped_over(axis_name: str) -> Iterator[None]:
-    token = VMAPPED.set((*VMAPPED.get(), axis_name))
-    try:
-        yield
-    finally:
-        VMAPPED.reset(token)
 
 
 def size(axis_name: AxisName) -> int:

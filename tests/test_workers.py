@@ -79,6 +79,54 @@ def test_a_whole_step_on_a_two_level_mesh(inside, explicit):
     assert slow.bytes == tiles * 4 * (4 + 16) / 8
 
 
+@pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+@pytest.mark.parametrize("sizes", [{"dp": 4}, {"dp": 2, "inner": 2}], ids=str)
+def test_operations_that_xla_would_gather_stay_on_their_worker(sizes, explicit):
+    def loss(kernel, images):
+        features = jax.lax.conv(images, kernel, (1, 1), "SAME").reshape(len(images), -1)
+        return jax.lax.top_k(jnp.abs(jnp.fft.rfft(features)), 3)[0].sum()
+
+    mesh = make_mesh(explicit, **sizes)
+    kernel, images = random_tree({"kernel": (4, 2, 3, 3), "images": (8, 2, 8, 8)}).values()
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(dx.worker_grads(loss, mesh, "dp")).lower(kernel, None, images).compile()
+        ours = jax.device_get(compiled(kernel, None, images))
+    assert not dx.traffic(compiled).collectives
+    each = jax.jit(jax.vmap(jax.value_and_grad(loss), (None, 0)))
+    assert_close(ours, each(kernel, images.reshape(sizes["dp"], -1, 2, 8, 8)), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+def test_tensor_parallel_weights_are_not_gathered(explicit):
+    def loss(params, x):
+        hidden = jnp.tanh(x @ params["up"])
+        return jnp.sum(jnp.dot(hidden, params["down"], out_sharding=P() if explicit else None) ** 2)
+
+    mesh, specs = make_mesh(explicit, dp=2, tp=4), {"up": P(None, "tp"), "down": P("tp")}
+    with jax.set_mesh(mesh):
+        params = place(random_tree({"up": (8, 16), "down": (16, 8)}), mesh, specs)
+        step = jax.jit(dx.worker_grads(loss, mesh, "dp")).lower(params, None, np.ones((4, 8)))
+    assert [(c.kind, c.axes) for c in dx.traffic(step.compile()).collectives] == [
+        ("all-reduce", ("tp",))
+    ]
+
+
+def test_a_loss_may_use_the_axes_inside_a_worker():
+    mesh = make_mesh(dp=2, inner=4)
+
+    def loss(w, x):
+        y = jax.lax.with_sharding_constraint(x @ w, jax.NamedSharding(mesh, P(None, "inner")))
+        total = lambda y: jax.lax.psum(jnp.sum(y**2), "inner")  # noqa: E731
+        return jax.shard_map(total, in_specs=P(None, "inner"), out_specs=P(), axis_names={"inner"})(
+            y
+        )
+
+    w, x = random_tree({"w": (8, 8), "x": (4, 8)}).values()
+    with jax.set_mesh(mesh):
+        _, grads = dx.worker_grads(loss, mesh, "dp")(w, None, x)
+    assert_close(grads, np.stack([2 * part.T @ part @ w for part in np.split(x, 2)]), atol=1e-4)
+
+
 def test_param_specs_can_share_the_compression_of_replicated_weights():
     mesh, grads = make_mesh(dp=2, inner=2), random_tree(SHAPES, 2, 2)
     loop = Loop(DEMO, mesh)

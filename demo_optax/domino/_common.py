@@ -1,10 +1,12 @@
 """Fences, without which XLA merges the tiles back into one matmul and one blocking collective."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from demo_optax import _axis, _checks, _trees
 
@@ -18,10 +20,11 @@ def _barrier(values: Any, waited_for: Any) -> Any:
     return lax.optimization_barrier((values, waited_for))[0]
 
 
-@_barrier.defjvp
+@functools.partial(_barrier.defjvp, symbolic_zeros=True)
 def _(primals: Any, tangents: Any) -> Any:
-    # JAX's own rule would put zeros for `waited_for` through the barrier too.
-    return _barrier(*primals), lax.optimization_barrier(tangents[0])
+    # JAX's own rule would put zeros through the barrier too, which it cannot always transpose.
+    live = {i: t for i, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
+    return _barrier(*primals), tangents[0] | lax.optimization_barrier(live)
 
 
 def fence(tree: Any, after: Any = ()) -> Any:

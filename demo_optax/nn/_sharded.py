@@ -42,6 +42,7 @@ def run(
     graph, state = nnx.split(module)
     specs = jax.tree.leaves(nnx.get_partition_spec(state))
     trivial = [name for name, size in mesh.shape.items() if size == 1]
+    trivial = [name for name in trivial if not _axis.is_manual(name)]
     leading = [None] * (x.ndim - 1)
 
     def on_device(leaves: list[jax.Array], *inputs: Any) -> jax.Array:
@@ -52,7 +53,7 @@ def run(
             on_device,
             in_specs=(specs, P(*leading, axis_name if split_input else None), *[P()] * len(shared)),
             out_specs=P(*leading, axis_name if split_output else None),
-            axis_names={axis_name, *trivial, *_axis.VMAPPED.get()},
+            axis_names={axis_name, *trivial},
         )(leaves, x, *shared)
 
     # A shard_map over some axes only needs jit, and gathers its operands over Explicit ones.

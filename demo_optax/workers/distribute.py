@@ -266,11 +266,11 @@ def distribute(
         An `optax.GradientTransformationExtraArgs`.
 
     Examples:
-        >>> import jax, jax.numpy as jnp, demo_optax as dx
+        >>> import jax, jax.numpy as jnp, optax, demo_optax as dx
         >>> mesh = jax.make_mesh((jax.device_count(),), ("dp",))
         >>> tx = dx.distribute(dx.demo(1e-3, axis_name="dp"), mesh, "dp")
         >>> state = tx.init({"w": jnp.ones((64, 64))})
-        >>> len(state[0].residual["w"]) == jax.device_count()
+        >>> len(optax.tree.get(state, "residual")["w"]) == jax.device_count()
         True
     """
     _checks.mesh_axis(mesh, axis_name)

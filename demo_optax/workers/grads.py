@@ -65,7 +65,8 @@ def worker_grads(
 
     Args:
         loss_fn: `loss_fn(params, batch, *args)`, which sees one worker's part of the batch. If a
-            key is given, it is also called with `key=`.
+            key is given, it is also called with `key=`. It may shard arrays over the axes inside
+            a worker, but not over `axis_name`.
         mesh: The device mesh.
         axis_name: The mesh axis of the workers.
         has_aux: Whether `loss_fn` returns a pair of the loss and something else.
@@ -87,18 +88,8 @@ def worker_grads(
     _checks.mesh_axis(mesh, axis_name)
     workers = mesh.shape[axis_name]
     explicit = axis_name in _specs.explicit_axes(mesh)
-
-    def value_and_grad(params: Any, index: jax.Array, *args: Any, **kwargs: Any) -> Any:
-        def loss(params: Any) -> Any:
-            result = loss_fn(params, *args, **kwargs)
-            value, *aux = result if has_aux else (result,)
-            # A factor of 1 that is batched makes every cotangent so, which JAX 0.10 requires of
-            # the operands of Domino's barriers.
-            value *= jnp.where(index >= 0, 1, 1)
-            return (value, *aux) if has_aux else value
-
-        with _axis.vmapped_over(axis_name):
-            return jax.value_and_grad(loss, has_aux=has_aux)(params)
+    inside = tuple(name for name in _specs.explicit_axes(mesh) if name != axis_name)
+    value_and_grad = jax.value_and_grad(loss_fn, has_aux=has_aux)
 
     def split(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
         shape = jnp.shape(leaf)
@@ -118,12 +109,8 @@ def worker_grads(
             out_sharding=spec if _specs.explicit_axes(mesh) else None,
         )
 
-    def on_workers(tree: Any) -> Any:
-        def constrain(leaf: jax.Array) -> jax.Array:
-            free = P.UNCONSTRAINED if len(mesh.axis_names) > 1 else None
-            return jax.lax.with_sharding_constraint(leaf, P(axis_name, *[free] * (leaf.ndim - 1)))
-
-        return jax.tree.map(constrain, tree)
+    def inner_spec(leaf: jax.Array, skipped: int = 0) -> P:
+        return _shards.spec(_specs.keep(_specs.known_axes(leaf)[skipped:], inside.__contains__))
 
     def fn(
         params: optax.Params,
@@ -136,28 +123,43 @@ def worker_grads(
         arg_leaves = jax.tree.leaves(args)
         arrays = {i: leaf for i, leaf in enumerate(arg_leaves) if isinstance(leaf, jax.Array)}
 
-        def one(params: Any, arrays: Any, key: Any, offsets: Any, batch: Any, index: Any) -> Any:
-            shared = _trees.refill(args, [arrays.get(i, leaf) for i, leaf in enumerate(arg_leaves)])
+        def one(shared: Any, own: Any) -> Any:
+            (params, arrays, key), (offsets, batch, index) = shared, own
+            rest = _trees.refill(args, [arrays.get(i, leaf) for i, leaf in enumerate(arg_leaves)])
             keyword = {} if key is None else {"key": jax.random.fold_in(key, index)}
-            return value_and_grad(_shift(params, offsets), index, batch, *shared, **keyword)
-
-        def every(params: Any, arrays: Any, key: Any, offsets: Any, batch: Any) -> Any:
-            mapped = jax.vmap(one, (None, None, None, 0, 0, 0), spmd_axis_name=axis_name)
-            own = on_workers((offsets, batch, jnp.arange(workers)))
-            return on_workers(mapped(params, arrays, key, *own))
+            return value_and_grad(_shift(params, offsets), batch, *rest, **keyword)
 
         @jax.jit
-        def run(params: Any, arrays: Any, key: Any, offsets: Any, batch: Any) -> Any:
-            grad_specs = jax.tree.map(
-                lambda leaf: _shards.spec(((axis_name,), *_specs.known_axes(leaf))), params
-            )
+        def run(shared: Any, offsets: Any, batch: Any) -> Any:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                auto = (axis_name,) if explicit else ()
-                batch = jax.tree.map_with_path(split, batch)
-                return _specs.as_auto(every, mesh, auto, (P(axis_name), grad_specs))(
-                    params, arrays, key, offsets, batch
-                )
+                own = (offsets, jax.tree.map_with_path(split, batch), jnp.arange(workers))
+                return on_each_worker(one, shared, own)
 
-        return run(params, arrays, key, _offsets(opt_state), batch)
+        return run((params, arrays, key), _offsets(opt_state), batch)
+
+    def on_each_worker(one: Callable[..., Any], shared: Any, own: Any) -> Any:
+        """A shard_map, since under vmap XLA gathers the inputs of convolutions, FFTs and top-k."""
+        # JAX 0.10 gathers a shard_map's operands over Explicit axes, so they are Auto at its edge.
+        if inside:
+            specs = jax.tree.map(inner_spec, shared), jax.tree.map(lambda x: inner_spec(x, 1), own)
+            one = jax.sharding.explicit_axes(one, axes=inside, in_sharding=specs)
+
+        def on_worker(shared: Any, own: Any) -> Any:
+            results = one(shared, jax.tree.map(lambda leaf: leaf[0], own))
+            return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], results)
+
+        mapped = jax.shard_map(
+            on_worker,
+            in_specs=(P(), P(axis_name)),
+            out_specs=P(axis_name),
+            axis_names={axis_name},
+            # With the check on, the gradients would be summed and ordinary scans refused.
+            check_vma=False,
+        )
+        grad_specs = jax.tree.map(
+            lambda leaf: _shards.spec(((axis_name,), *_specs.known_axes(leaf))), shared[0]
+        )
+        out_specs = (P(axis_name), grad_specs)
+        return _specs.as_auto(mapped, mesh, _specs.explicit_axes(mesh), out_specs)(shared, own)
 
     return fn

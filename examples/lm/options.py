@@ -5,7 +5,7 @@ from pathlib import Path
 
 # Peak rates that suit the default model.
 RATES = {
-    "demo": 0.009,
+    "demo": 0.008,
     "adamw": 0.003,
     "onebit_adam": 0.003,
     "onebit_lamb": 0.02,

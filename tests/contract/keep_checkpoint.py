@@ -13,3 +13,5 @@ if __name__ == "__main__":
     runs = {name: standard_run(name)[1][MIDDLE] for name in CASES}
     tree = {name: {"params": params, "state": state} for name, (params, state) in runs.items()}
     save(Path(sys.argv[1]).resolve(), tree)
+    # Orbax writes the absolute path here.
+    Path(sys.argv[1], "commit_success.txt").write_text("")
