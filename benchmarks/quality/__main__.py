@@ -29,7 +29,7 @@ def main() -> None:
 
     tables = report.tables(results)
     text = "".join(f"\n## {title}\n\n{measure.table(rows)}\n" for title, rows in tables.items())
-    (args.out / "quality.md").write_text(report.HEADING + text)
+    (args.out / "quality.md").write_text(report.HEADING + text, encoding="utf-8")
     plots.loss_against_bytes(results).savefig(args.out / "loss_against_bytes.png", dpi=110)
     plots.demo_ablations(results).savefig(args.out / "demo_ablations.png", dpi=100)
     plots.onebit_family(results).savefig(args.out / "onebit_family.png", dpi=100)
