@@ -177,7 +177,7 @@ def test_nnx_parameters_with_sharding_metadata():
 
         first = float(step(model, optimizer))
         assert float(step(model, optimizer)) != first
-    assert optimizer.opt_state[0].residual["kernel"][...].sharding.spec == P("dp", "fsdp")
+    assert optimizer.opt_state[1].residual["kernel"][...].sharding.spec == P("dp", "fsdp")
 
 
 def test_importing_touches_no_device_and_needs_no_flax():

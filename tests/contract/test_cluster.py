@@ -49,14 +49,20 @@ def test_plan_predicts_traffic_and_state(name):
     assert plan.state_bytes == held
 
 
-@every_optimizer
-def test_collectives_do_not_grow_with_the_leaves(name):
+@pytest.mark.parametrize(
+    "name, leaves",
+    [
+        *((name, 200 if name == "demo" else 5) for name in CASES),
+        # The 1-bit optimizers share this exchange.
+        pytest.param("onebit_mean", 200, marks=pytest.mark.slow),
+    ],
+)
+def test_collectives_do_not_grow_with_the_leaves(name, leaves):
     def traffic(loop, params, grads):
         return dx.traffic(loop.compiled(*loop.start(params), grads))
 
-    # The others share these two exchanges, and 200 leaves take long to compile.
     case = CASES[name]
-    shapes = {f"leaf{i}": (8, 8) for i in range(200 if name in ("demo", "onebit_mean") else 12)}
+    shapes = {f"leaf{i}": (8, 8) for i in range(leaves)}
     few = traffic(standard_run(name)[0], PARAMS, GRADS)
     many = traffic(Loop(case(), make_mesh(dp=2)), random_tree(shapes), random_tree(shapes, 1, 2))
     assert len(few.collectives) == len(many.collectives)

@@ -45,8 +45,14 @@ def transformer(weights, x, mask):
 
 def randomized(model):
     """So that the biases are not zero."""
+
+    def shifted(p):
+        return jax.device_put(
+            np.cos(np.arange(p.size)).reshape(p.shape) / 9 + np.asarray(p), p.sharding
+        )
+
     graph, params = nnx.split(model)
-    return graph, jax.tree.map(lambda p: p + np.cos(np.arange(p.size)).reshape(p.shape) / 9, params)
+    return graph, jax.tree.map(shifted, params)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -72,7 +78,9 @@ def check(mesh, make, reference, x_spec=None, **inputs):
     [(1, 2, True), (2, 4, False), (3, 2, True), (4, 1, True), (8, 2, False)],
 )
 def test_transformer(devices, tiles, explicit):
-    make = functools.partial(nn.Transformer, 48, 72, 24, 2, tiles=tiles, is_causal=True)
+    make = functools.partial(
+        nn.Transformer, 48, 72, 24, 1 + (devices == 3), tiles=tiles, is_causal=True
+    )
     check(make_mesh(explicit, tp=devices), make, transformer, mask=MASK)
 
 

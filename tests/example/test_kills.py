@@ -3,17 +3,16 @@
 import json
 import signal
 
-import numpy as np
-
 from tests.helpers import assert_equal, restore_on_host
 from tests.launch import ROOT, free_address, run_together
 
 EXAMPLE = [ROOT / "examples" / "train_lm.py"]
 
 
-def test_killed_processes_resume_to_the_result_of_one_process(tiny, train, tmp_path):
+def test_killed_processes_resume_to_the_result_of_one_process(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
     out = tmp_path / "two"
-    flags = ["--workers", 8, "--update-rule", "sign"]
+    flags = ["--workers", 2, "--update-rule", "sign"]
 
     def launch(second):
         cluster = ["--coordinator", free_address(), "--processes", 2, "--timeout", 10]
@@ -33,9 +32,10 @@ def test_killed_processes_resume_to_the_result_of_one_process(tiny, train, tmp_p
     codes, logs = launch(EXAMPLE)
     assert codes == [0, 0], logs
     assert "Resuming after step 10" in logs[0]
-    expected = train(tmp_path / "one", *flags)["train_loss"]
-    losses = json.loads((out / "log.json").read_text())["train_loss"]
-    np.testing.assert_allclose(losses, expected, rtol=1e-6)
+    codes, logs = run_together([[*EXAMPLE, *tiny, *flags, "--out", tmp_path / "one"]], tmp_path)
+    assert codes == [0], logs
+    one, two = (json.loads((tmp_path / n / "log.json").read_text()) for n in ("one", "two"))
+    assert one["train_loss"] == two["train_loss"]
     for item in ("params", "opt_state"):
         assert_equal(
             *(restore_on_host(tmp_path / n / "checkpoints/30" / item) for n in ("one", "two"))

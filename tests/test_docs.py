@@ -14,7 +14,7 @@ import pytest
 from tests.launch import ROOT, environment
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-manual = pytest.mark.manual
+slow = pytest.mark.slow
 
 
 def blocks(page, language):
@@ -47,28 +47,28 @@ def test_links_lead_somewhere_and_no_block_escapes(page):
     assert set(re.findall(r"(?m)^```(.*)", text)[::2]) <= {"python", "sh", "pycon", "text"}
 
 
-@manual
+@slow
 @pages_with("python")
 def test_python_blocks(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
     run(tmp_path, sys.executable, "page.py", JAX_NUM_CPU_DEVICES="8")
 
 
-@manual
+@slow
 @pages_with("sh", PAGES[1:])  # .ci/run runs the README's
 def test_shell_blocks(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     run(tmp_path, "bash", "-ec", "\n".join(blocks(page, "sh")))
 
 
-@manual
+@slow
 @pytest.mark.parametrize("name", ["demo", "onebit", "domino"])
 def test_notebooks_run_and_plot(name):
     convert = ("-m", "nbconvert", "--execute", "--to", "notebook", "--stdout", f"{name}.ipynb")
     assert "image/png" in run(ROOT / "notebooks", sys.executable, *convert)
 
 
-@manual
+@slow
 def test_the_linen_example_learns_on_few_bytes(tmp_path):
     printed = run(tmp_path, sys.executable, ROOT / "examples/linen_batchnorm.py")
     assert float(re.search(r"accuracy: (\S+)", printed)[1]) > 0.95
@@ -76,7 +76,7 @@ def test_the_linen_example_learns_on_few_bytes(tmp_path):
     assert 0 < sum(int(size.replace(",", "")) for size in sizes) < 3000
 
 
-@manual
+@slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -91,7 +91,7 @@ def test_benchmarks_at_a_small_size(command, tmp_path):
     assert len(json.loads((tmp_path / "results.json").read_text())) > 1
 
 
-@manual
+@slow
 def test_the_quality_tables_follow_from_the_recorded_runs(tmp_path):
     recorded = ROOT / "benchmarks/results"
     shutil.copy(recorded / "quality.jsonl", tmp_path)
