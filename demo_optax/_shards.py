@@ -102,6 +102,35 @@ def splits(tree: Any) -> list[Split]:
     return result
 
 
+def shard_map(
+    fn: Callable[..., Any], *, in_specs: tuple[Any, ...], out_specs: Any, axis_names: set[str]
+) -> Callable[..., Any]:
+    """`jax.shard_map` with `check_vma` off. Empty inputs are made inside: they crash JAX 0.11."""
+
+    def mapped(*args: Any) -> Any:
+        mesh, leaves = jax.sharding.get_abstract_mesh(), jax.tree.leaves(args)
+        specs = jax.tree.leaves(jax.tree.broadcast(in_specs, args))
+
+        def empty(i: int) -> jax.Array:
+            shape = jax.NamedSharding(mesh, specs[i]).shard_shape(leaves[i].shape)
+            return jnp.zeros(shape, leaves[i].dtype)
+
+        def local(given: dict[int, Any]) -> Any:
+            filled = [given[i] if i in given else empty(i) for i in range(len(leaves))]
+            return fn(*_trees.refill(args, filled))
+
+        kept = [i for i, leaf in enumerate(leaves) if jnp.size(leaf)]
+        return jax.shard_map(
+            local,
+            in_specs=({i: specs[i] for i in kept},),
+            out_specs=out_specs,
+            axis_names=axis_names,
+            check_vma=False,
+        )({i: leaves[i] for i in kept})
+
+    return mapped
+
+
 def per_shard(
     fn: Callable[[list[Any], Any], tuple[list[Any], Any]],
     leaf_splits: list[Split],
@@ -130,10 +159,5 @@ def per_shard(
     if worker is None or not inner_axes:
         return run(inputs, shared)
     specs = [spec(split.axes) for split in leaf_splits]
-    return jax.shard_map(
-        run,
-        in_specs=(specs, P()),
-        out_specs=(specs, P()),
-        axis_names=set(inner_axes),
-        check_vma=False,
-    )(inputs, shared)
+    both = (specs, P())
+    return shard_map(run, in_specs=both, out_specs=both, axis_names=set(inner_axes))(inputs, shared)

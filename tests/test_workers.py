@@ -111,6 +111,22 @@ def test_tensor_parallel_weights_are_not_gathered(explicit):
     ]
 
 
+@pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+def test_an_empty_leaf_on_sharded_workers(explicit):
+    loop = Loop(
+        dx.demo(0.1, axis_name="dp"),
+        make_mesh(explicit, dp=2, inner=2),
+        {"empty": P(), "w": P("inner")},
+    )
+    params, state = loop.start(random_tree({"empty": (0, 8), "w": (8, 8)}))
+    grad_fn = dx.worker_grads(lambda p, _: p["w"].sum() + p["empty"].sum(), loop.mesh, "dp")
+    with jax.set_mesh(loop.mesh):
+        _, grads = grad_fn(params, state, np.ones((2, 8)))
+        new, _ = loop.step(params, state, grads)
+    assert new["empty"].shape == (0, 8)
+    assert (np.asarray(new["w"]) < np.asarray(params["w"])).all()
+
+
 def test_a_loss_may_use_the_axes_inside_a_worker():
     mesh = make_mesh(dp=2, inner=4)
 

@@ -88,7 +88,7 @@ DEMO_SEARCH = [
 ]
 ZERO_ONE_SEARCH = grid(
     "zero_one_adam",
-    ZERO_ONE,
+    ZERO_ONE | {"max_update": 1.0},
     *((rate, {}) for rate in (0.003, 0.005)),
     (0.003, {"b1": 0.8}),
     (0.003, {"b1": 0.8, "eps": 1e-4}),
@@ -119,8 +119,7 @@ SMALL_WORKLOAD = {
     "DeMo, defaults": Run("demo", 0.003, {"top_k": 32}),
     "AdamW, b1=0.9": Run("adamw", 0.003),
     "1-bit Adam": Run("onebit_adam", 0.003, {"freeze_step": 120, "b1": 0.8}),
-    "0/1 Adam": Run("zero_one_adam", 0.003, ZERO_ONE | DENSE_START | {"b1": 0.8}),
-    "0/1 Adam, frozen at 15%": Run("zero_one_adam", 0.003, ZERO_ONE | {"b1": 0.8}),
+    "0/1 Adam": Run("zero_one_adam", 0.003, ZERO_ONE | {"b1": 0.8, "max_update": 4.0}),
     "LAMB": Run("lamb", 0.02),
     "1-bit LAMB": Run("onebit_lamb", 0.02, {"freeze_step": 120}),
 }
@@ -144,6 +143,7 @@ def paper_demo(rate: float = 0.006, **settings: Any) -> Run:
 
 def zero_one(refresh: int, local: int) -> Run:
     intervals = {"var_update_scaler": refresh, "local_step_clipper": local}
+    intervals["max_update"] = 4.0
     return mini("zero_one_adam", 0.006, var_freeze_step=60, local_step_scaler=40, **intervals)
 
 

@@ -1,4 +1,4 @@
-"""The optimizers that race over the link, each at the best constant rate that was tried."""
+"""The optimizers that race over the link, at constant rates that were tuned on seed 0."""
 
 import jax
 import jax.numpy as jnp
@@ -28,17 +28,17 @@ def rate(peak: float) -> optax.Schedule:
 
 
 def adamw(mean: optax.GradientTransformation) -> optax.GradientTransformation:
-    return optax.chain(mean, CLIP, optax.adamw(rate(0.001), **ADAM))
+    return optax.chain(mean, CLIP, optax.adamw(rate(0.0005), **ADAM))
 
 
 SPARSE = {"value_bits": 1, "average": "workers", "decay": 0.95, "weight_decay": 0.1}
 LOCAL = {"var_update_scaler": FREEZE_STEP + 1, "local_step_scaler": 50, "local_step_clipper": 4}
 COMPRESSED = {
-    "DeMo": dx.demo(rate(0.001), top_k=64, axis_name="dp", **SPARSE),
-    "1-bit Adam": dx.onebit_adam(rate(0.001), freeze_step=FREEZE_STEP, axis_name="dp", **ADAM),
-    "1-bit LAMB": dx.onebit_lamb(rate(0.02), freeze_step=FREEZE_STEP, axis_name="dp", **ADAM),
+    "DeMo": dx.demo(rate(0.0005), top_k=64, axis_name="dp", **SPARSE),
+    "1-bit Adam": dx.onebit_adam(rate(0.0005), freeze_step=FREEZE_STEP, axis_name="dp", **ADAM),
+    "1-bit LAMB": dx.onebit_lamb(rate(0.005), freeze_step=FREEZE_STEP, axis_name="dp", **ADAM),
     "0/1 Adam": dx.zero_one_adam(
-        rate(0.001), var_freeze_step=FREEZE_STEP, axis_name="dp", **LOCAL, **ADAM
+        rate(0.0005), var_freeze_step=FREEZE_STEP, axis_name="dp", **LOCAL, **ADAM
     ),
 }
 OPTIMIZERS = {

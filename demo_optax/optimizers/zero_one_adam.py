@@ -87,6 +87,7 @@ def zero_one_adam(
         local_step_clipper: The longest interval between exchanges.
         max_update: A bound on each entry of `m / (√v + ε)` from the first compressed step on. An
             exchange moves no entry by more than this times the sum of the rates that it covers.
+            What it cuts off is lost to the momentum too, and 4 trained better than 1.
 
     Returns:
         An `optax.GradientTransformationExtraArgs`.

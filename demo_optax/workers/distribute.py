@@ -140,13 +140,12 @@ class Distributor:
             return self._step(grads, leaves, params, extra_args, layout)
 
         def on_mesh(*args: Any) -> Any:
-            updates, leaves = jax.shard_map(
+            # The probe has shown what is replicated, and check_vma would reject set_to_zero.
+            updates, leaves = _shards.shard_map(
                 on_worker,
                 in_specs=(P(axis), state_specs, P(), P()),
                 out_specs=(P(), state_specs),
                 axis_names=set(self.mesh.axis_names) - set(self.inner_axes),
-                # The probe has shown what is replicated; this check would reject set_to_zero.
-                check_vma=False,
             )(*args)
             return updates, jax.lax.with_sharding_constraint(leaves, layout.specs)
 

@@ -148,13 +148,9 @@ def worker_grads(
             results = one(shared, jax.tree.map(lambda leaf: leaf[0], own))
             return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], results)
 
-        mapped = jax.shard_map(
-            on_worker,
-            in_specs=(P(), P(axis_name)),
-            out_specs=P(axis_name),
-            axis_names={axis_name},
-            # With the check on, the gradients would be summed and ordinary scans refused.
-            check_vma=False,
+        # With check_vma on, the gradients would be summed and ordinary scans refused.
+        mapped = _shards.shard_map(
+            on_worker, in_specs=(P(), P(axis_name)), out_specs=P(axis_name), axis_names={axis_name}
         )
         grad_specs = jax.tree.map(
             lambda leaf: _shards.spec(((axis_name,), *_specs.known_axes(leaf))), shared[0]
