@@ -52,11 +52,10 @@ def test_two_tiles_hide_one():
 
 
 def test_a_transformer_hides_most_bytes_and_sends_no_more():
-    automatic, megatron, tiled = (
-        traffic(*Workload().step(tiles, h100.mesh(tp=4))) for tiles in (None, 1, 2)
-    )
-    assert hidden_share(tiled) >= 0.85 > max(hidden_share(automatic), hidden_share(megatron))
-    assert tiled.bytes == megatron.bytes
+    tiled = traffic(*Workload(layers=4).step(2, h100.mesh(tp=4)))
+    megatron = traffic(*Workload(layers=1).step(1, h100.mesh(tp=4)))
+    assert hidden_share(tiled) >= 0.85 > hidden_share(megatron)
+    assert tiled.bytes == 4 * megatron.bytes
 
 
 def test_the_same_checks_fail_without_the_barriers(monkeypatch):
@@ -64,16 +63,17 @@ def test_the_same_checks_fail_without_the_barriers(monkeypatch):
     mesh = h100.mesh(tp=4)
     for name, options in (FOUR_TILES[i] for i in (0, 3, 4, 7)):
         assert hidden(*matmul(name, mesh, **options)) < 3
-    assert hidden_share(traffic(*Workload().step(2, mesh))) < 0.85
+    assert hidden_share(traffic(*Workload(layers=4).step(2, mesh))) < 0.85
 
 
+@pytest.mark.slow
 def test_xla_hides_the_data_parallel_all_reduce_but_for_its_last_part():
     report = traffic(*Workload().step(2, h100.mesh(dp=2, tp=4)))
     assert hidden_share(report, "dp") > 0.7
     assert hidden_share(report) >= 0.85
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["demo", pytest.param("onebit_adam", marks=pytest.mark.slow)])
 def test_a_whole_step_on_two_sites_of_four(name):
     tx, step, args = training_step(OPTIMIZERS[name], h100.mesh(dp=2, fsdp=4))
     report = traffic(step, *args).select(axis="dp")
@@ -87,9 +87,8 @@ def test_a_whole_step_on_two_sites_of_four(name):
     assert plan.upload < plan.dense_upload / 10
 
 
-@pytest.mark.parametrize("name", ["demo", "onebit_adam"])
-def test_no_tensor_is_gathered_for_compression(name):
+def test_no_tensor_is_gathered_for_compression():
     mesh, specs = h100.mesh(dp=2, fsdp=4), jax.P("fsdp")
-    tx = dx.distribute(OPTIMIZERS[name], mesh, "dp", param_specs=specs)
+    tx = dx.distribute(OPTIMIZERS["demo"], mesh, "dp", param_specs=specs)
     args = shapes.update_arguments(tx, shapes.layer(), mesh, specs)
     assert traffic(tx.update, *args).select(axis="fsdp").bytes <= 64

@@ -3,12 +3,15 @@
 import json
 import signal
 
+import pytest
+
 from tests.helpers import assert_equal, restore_on_host
 from tests.launch import ROOT, free_address, run_together
 
 EXAMPLE = [ROOT / "examples" / "train_lm.py"]
 
 
+@pytest.mark.slow
 def test_killed_processes_resume_to_the_result_of_one_process(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
     out = tmp_path / "two"

@@ -15,6 +15,7 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", sorted(options.RATES.keys() - {"demo"}))
 def test_each_optimizer_learns_and_reports_its_bytes(optimizer, train, tmp_path):
     log = train(tmp_path, "--workers", 8, "--optimizer", optimizer, "--save-every", 30)
