@@ -112,7 +112,8 @@ def shard_map(
         specs = jax.tree.leaves(jax.tree.broadcast(in_specs, args))
 
         def empty(i: int) -> jax.Array:
-            shape = jax.NamedSharding(mesh, specs[i]).shard_shape(leaves[i].shape)
+            dims = zip(leaves[i].shape, dim_axes(specs[i], leaves[i].ndim), strict=True)
+            shape = [size // math.prod(mesh.shape[name] for name in axes) for size, axes in dims]
             return jnp.zeros(shape, leaves[i].dtype)
 
         def local(given: dict[int, Any]) -> Any:
