@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+_LONGEST_GROUP = 16
+
 
 def take(tiles: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.take_along_axis(tiles, indices, axis=1, mode="promise_in_bounds")
@@ -18,13 +20,17 @@ def largest(tiles: jax.Array, k: int) -> jax.Array:
     They all lie in the k groups with the largest maxima, so two short searches replace a long one.
     """
     count, entries = tiles.shape
-    group_size = max(d for d in range(1, math.isqrt(entries // k) + 1) if entries % d == 0)
+    longest = min(_LONGEST_GROUP, math.isqrt(2 * entries // k))
+    group_size = max(d for d in range(1, longest + 1) if entries % d == 0)
     if group_size < 4:
         return lax.top_k(jnp.abs(tiles), k)[1]
     # Groups are strided, so that their maxima are elementwise operations on contiguous slices.
-    groups = entries // group_size
     maxima = functools.reduce(jnp.maximum, map(jnp.abs, jnp.split(tiles, group_size, axis=1)))
-    best_groups = lax.top_k(maxima, k)[1]
-    offsets = groups * jnp.arange(group_size, dtype=jnp.int32)
-    candidates = (best_groups[:, :, None] + offsets[None, None]).reshape(count, k * group_size)
-    return take(candidates, lax.top_k(jnp.abs(take(tiles, candidates)), k)[1])
+    best, groups = (x[:, None] for x in lax.top_k(maxima, k))
+    members = groups + jnp.arange(0, entries, entries // group_size, dtype=jnp.int32)[None, :, None]
+    sizes = jnp.abs(take(tiles, members.reshape(count, -1))).reshape(members.shape)
+
+    # With each group's leader in front, the second search starts from nearly its answer.
+    leaders = jnp.where(sizes == best, members, groups).max(axis=1, keepdims=True)
+    sizes = jnp.hstack([best, jnp.where(members == leaders, -1, sizes)]).reshape(count, -1)
+    return take(jnp.hstack([leaders, members]).reshape(count, -1), lax.top_k(sizes, k)[1])

@@ -163,7 +163,12 @@ def mean(
 
 
 def _join(arrays: Sequence[jax.Array]) -> jax.Array:
-    return jnp.concatenate([array.ravel() for array in arrays])
+    # XLA:CPU fuses a concatenation into a loop that branches on each entry, ten times slower.
+    flat, start = jnp.zeros_like(arrays[0], shape=sum(array.size for array in arrays)), 0
+    for array in arrays:
+        flat = lax.dynamic_update_slice_in_dim(flat, array.ravel(), start, 0)
+        start += array.size
+    return flat
 
 
 def _cut(flat: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
