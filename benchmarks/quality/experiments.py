@@ -98,6 +98,26 @@ ZERO_ONE_SEARCH = grid(
     (0.003, {"b1": 0.7, "local_step_scaler": 340, "local_step_clipper": 2}),
     (0.003, {"b1": 0.8} | DENSE_START),
 )
+OTHER_SEARCH = [
+    *grid("muon", {}, *((rate, {}) for rate in (0.005, 0.01, 0.02))),
+    *grid("lamb", {}, *((rate, {}) for rate in (0.01, 0.02, 0.04))),
+    *grid("onebit_adam", {"freeze_step": 120}, (0.005, {}), (0.003, {"b1": 0.8})),
+    *grid(
+        "demo",
+        {"top_k": 32},
+        *((rate, {}) for rate in (0.002, 0.003, 0.004)),
+        (0.003, {"average": "workers", "decay": 0.99}),
+        (0.003, {"value_bits": 1}),
+        (0.008, LOCAL_MUON | {"muon_beta": 0.8, "top_k": 32}),
+    ),
+    *grid(
+        "demo",
+        LOCAL_MUON | {"muon_beta": 0.8, "top_k": 3},
+        *((rate, {}) for rate in (0.005, 0.008)),
+        (0.008, {"decay": 0.99}),
+        (0.008, {"chunk_size": 128, "top_k": 14}),
+    ),
+]
 
 ADAMW = Run("adamw", 0.003, {"b1": 0.7, "b2": 0.999})
 RECIPE = Run("demo", 0.008, LOCAL_MUON | {"muon_beta": 0.8})
@@ -223,6 +243,7 @@ def all_runs(results: Results) -> list[Run]:
         *DEMO_SEARCH,
         *ADAMW_SEARCH,
         *ZERO_ONE_SEARCH,
+        *OTHER_SEARCH,
         *SMALL_WORKLOAD.values(),
         *WORDS.values(),
         *(

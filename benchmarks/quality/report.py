@@ -113,4 +113,5 @@ def tables(results: Results) -> dict[str, list[Row]]:
         "The search for DeMo's recipe": search(experiments.DEMO_SEARCH, results),
         "The search for AdamW's settings": search(experiments.ADAMW_SEARCH, results),
         "The search for 0/1 Adam's settings": search(experiments.ZERO_ONE_SEARCH, results),
+        "The search for the others' settings": search(experiments.OTHER_SEARCH, results),
     }
