@@ -99,7 +99,7 @@ ZERO_ONE_SEARCH = grid(
     (0.003, {"b1": 0.8} | DENSE_START),
 )
 OTHER_SEARCH = [
-    *grid("muon", {}, *((rate, {}) for rate in (0.005, 0.01, 0.02))),
+    *grid("muon", {}, *((rate, {}) for rate in (0.0025, 0.005, 0.01, 0.02))),
     *grid("lamb", {}, *((rate, {}) for rate in (0.01, 0.02, 0.04))),
     *grid("onebit_adam", {"freeze_step": 120}, (0.005, {}), (0.003, {"b1": 0.8})),
     *grid(
@@ -132,7 +132,7 @@ CONFIRMATIONS: dict[str, dict[str, Any]] = {
 
 SMALL_WORKLOAD = {
     "AdamW": ADAMW,
-    "Muon, dense": Run("muon", 0.01),
+    "Muon, dense": Run("muon", 0.005),
     "DeMo, recipe": RECIPE,
     "DeMo, recipe, k=3": dataclasses.replace(RECIPE, settings=RECIPE.settings | {"top_k": 3}),
     "DeMo, Muon rule": Run("demo", 0.008, SHARED_MUON | BIG_TILES),
