@@ -52,3 +52,12 @@ def cast_like(tree: Any, params: Any, fallback: Any = None) -> Any:
     like = fallback if params is None else params
     leaves = zip(jax.tree.leaves(tree), jax.tree.leaves(like), strict=True)
     return refill(tree, [leaf.astype(jnp.result_type(other)) for leaf, other in leaves])
+
+
+def unfused(tree: Any) -> Any:
+    """Makes a CPU store these arrays, rather than compute them again inside each loop that reads.
+
+    XLA:CPU does not vectorise a loop that also joins or reshapes its inputs.
+    """
+    barrier = jax.lax.optimization_barrier
+    return jax.lax.platform_dependent(tree, cpu=barrier, default=lambda same: same)

@@ -37,6 +37,11 @@ def test_each_kind_of_collective(fn, kind, axes, received):
     assert (found.kind, found.axes, found.bytes, found.received) == (kind, axes, 256, received)
 
 
+def test_a_conditional_without_collectives_adds_no_branch():
+    traffic = traffic_of(lambda x: lax.psum(lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x), "dp"))
+    assert (traffic.branches, traffic.bytes) == ((), 256)
+
+
 def test_loops_and_branches():
     def fn(x):
         x = lax.fori_loop(0, 5, lambda _, x: lax.psum(jnp.sin(x), "tp"), x)

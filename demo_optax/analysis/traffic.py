@@ -19,7 +19,9 @@ def traffic(compiled: jax.stages.Compiled) -> Traffic:
     """Lists every collective that a compiled step really runs.
 
     Branches are named "dense", "onebit", "local" and "sync" in the 1-bit optimizers, "update" in
-    `accumulate` and "finite" in `apply_if_all_finite`. Others are "case0", "case1" and so on.
+    `accumulate` and "finite" in `apply_if_all_finite`. Those of any other conditional that
+    communicates are "case0", "case1" and so on.
+
     Overlap is read from the compiler's schedule. On a CPU every collective blocks.
 
     Args:
@@ -71,16 +73,27 @@ class _Reader:
                     axes = self._axes(groups)
                     yield Collective(kind[1], axes, devices, size, "/".join(path), times, overlap)
             elif instruction.opcode == "conditional":
-                callees = instruction.callees
-                for i, callee in enumerate(callees[:: -1 if self._is_if(instruction) else 1]):
-                    inner = (*path, self._branch_name(callee, path) or f"case{i}")
-                    self.branches.append("/".join(inner))
-                    yield from self.walk(callee, inner, times)
+                yield from self._walk_branches(instruction, path, times)
             elif not instruction.opcode.endswith(("-done", "-update")):
                 trips = int(instruction.attribute(r'"known_trip_count":\{"n":"(\d+)"') or 1)
                 overlap = hidden_by or self._matmuls_in_flight(instruction, computation)
                 for callee in instruction.callees:
                     yield from self.walk(callee, path, times * trips, overlap)
+
+    def _walk_branches(
+        self, conditional: _hlo.Instruction, path: tuple[str, ...], times: int
+    ) -> list[Collective]:
+        callees = conditional.callees[:: -1 if self._is_if(conditional) else 1]
+        names = [self._branch_name(callee, path) for callee in callees]
+        known, found = len(self.branches), []
+        for i, (callee, name) in enumerate(zip(callees, names, strict=True)):
+            inner = (*path, name or f"case{i}")
+            self.branches.append("/".join(inner))
+            found += self.walk(callee, inner, times)
+        # An unnamed choice that never communicates is no branch of the traffic.
+        if not (found or any(names)):
+            del self.branches[known:]
+        return found
 
     @staticmethod
     def _is_if(conditional: _hlo.Instruction) -> bool:

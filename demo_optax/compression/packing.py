@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from demo_optax import _trees
+
 
 def packed_size(count: int, bits: int) -> int:
     return bits * -(-count // 8)
@@ -38,7 +40,7 @@ def unpack(packed: jax.Array, bits: int, count: int) -> jax.Array:
 def unpack_bits(packed: jax.Array, counts: Sequence[int]) -> list[jax.Array]:
     """`unpack` for several packs of single bits that lie side by side, as uint8."""
     runs = (packed[:, None] >> jnp.arange(8, dtype=jnp.uint8)[None, :, None]) & 1
-    parts = split(runs, [packed_size(count, 1) for count in counts])
+    parts = _trees.unfused(split(runs, [packed_size(count, 1) for count in counts]))
     return [p.reshape(len(packed), -1)[:, :count] for p, count in zip(parts, counts, strict=True)]
 
 

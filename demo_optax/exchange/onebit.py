@@ -163,12 +163,9 @@ def mean(
 
 
 def _join(arrays: Sequence[jax.Array]) -> jax.Array:
-    # XLA:CPU fuses a concatenation into a loop that branches on each entry, ten times slower.
-    flat, start = jnp.zeros_like(arrays[0], shape=sum(array.size for array in arrays)), 0
-    for array in arrays:
-        flat = lax.dynamic_update_slice_in_dim(flat, array.ravel(), start, 0)
-        start += array.size
-    return flat
+    if len(arrays) == 1:
+        return arrays[0].ravel()
+    return _trees.unfused(jnp.concatenate([array.ravel() for array in _trees.unfused(arrays)]))
 
 
 def _cut(flat: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
@@ -195,7 +192,7 @@ def _write(buffers: Sequence[_Signs]) -> jax.Array:
 
 
 def _read(rows: jax.Array, lengths: Sequence[int]) -> tuple[_Signs, ...]:
-    header, packed = jnp.split(rows, [_SCALE_BYTES * len(lengths)], axis=1)
+    header, packed = jnp.split(_trees.unfused(rows), [_SCALE_BYTES * len(lengths)], axis=1)
     scales = lax.bitcast_convert_type(header.reshape(len(rows), -1, _SCALE_BYTES), jnp.float32)
     positive = packing.unpack_bits(packed, lengths)
     return tuple(map(_Signs, positive, jnp.split(scales, len(lengths), axis=1)))

@@ -86,8 +86,11 @@ class Rule:
     def momentum(self, mu: optax.Updates, grads: optax.Updates) -> optax.Updates:
         return optax.tree.update_moment(grads, mu, self.b1, 1)
 
+    def second_moment(self, nu: optax.Updates, grads: optax.Updates) -> optax.Updates:
+        return optax.tree.update_moment_per_elem_norm(grads, nu, self.b2, 2)
+
     def refresh(self, variance: Variance, grads: optax.Updates) -> Variance:
-        nu = optax.tree.update_moment_per_elem_norm(grads, variance.nu, self.b2, 2)
+        nu = self.second_moment(variance.nu, grads)
         means = leaf_means(nu)
         # A tensor that is unused as a whole borrows from the rest of the model.
         typical = jnp.where(means > 0, means, mean_of_positive(means))

@@ -133,38 +133,49 @@ def onebit_lamb(
         return adam, _adam.add_decay(adam, params, strength, weight_decay_mask)
 
     @_axis.branch("dense")
-    def warm_up(grads: optax.Updates, state: OneBitLambState, params: optax.Params) -> Any:
+    def warm_up(grads: optax.Updates, state: OneBitLambState) -> OneBitLambState:
         grads = _axis.mean(grads, axis_name)
-        mu, variance = rule.momentum(state.mu, grads), rule.refresh(state.variance, grads)
-        state = state._replace(mu=mu, variance=variance, fresh_nu=variance.nu)
+        return state._replace(
+            phase=jnp.int32(_adam.DENSE),
+            mu=rule.momentum(state.mu, grads),
+            variance=rule.refresh(state.variance, grads),
+            fresh_nu=rule.second_moment(state.fresh_nu, grads),
+        )
 
+    @_axis.branch("onebit")
+    def compressed(grads: optax.Updates, state: OneBitLambState) -> OneBitLambState:
+        scales = state.layers.momentum_scale
+        scaled = _scale(rule.momentum(state.mu, grads), scales)
+        scaled, errors = onebit.mean(scaled, state.errors, axis_name, fused=True)
+        mu = _scale(scaled, 1 / scales)
+        gain = 1 / (1 - b1)
+        implied_grads = jax.tree.map(lambda new, old: (new - b1 * old) * gain, mu, state.mu)
+        fresh_nu = _trees.unfused(rule.second_moment(state.fresh_nu, implied_grads))
+        # Waiting for the old momentum's last reader lets the new take its place without a copy.
+        mu = optax.tree.add_scale(mu, 0.0, fresh_nu)
+        phase = jnp.int32(_adam.ONEBIT)
+        return state._replace(phase=phase, mu=mu, fresh_nu=fresh_nu, errors=errors)
+
+    @_axis.branch("dense")
+    def trust_ratios(state: OneBitLambState, params: optax.Params) -> LayerState:
         param_norms = _norms(_trees.float32(params))
         direction_norms = _norms(directions(state, params, False)[1])
         defined = (param_norms > 0) & (direction_norms > 0)
         trust = jnp.clip(_ratio(param_norms, direction_norms), min_coeff, max_coeff)
         average = coeff_beta * state.layers.average + (1 - coeff_beta) * trust
-        sizes = jnp.sqrt(_adam.leaf_means(jax.tree.map(jnp.square, mu)))
-        layers = state.layers._replace(
+        sizes = jnp.sqrt(_adam.leaf_means(jax.tree.map(jnp.square, state.mu)))
+        return state.layers._replace(
             coefficient=jnp.where(defined, trust, 1),
             average=jnp.where(defined, average, state.layers.average),
             average_count=state.layers.average_count + defined.astype(jnp.int32),
             momentum_scale=_ratio(_adam.mean_of_positive(sizes), sizes),
         )
-        return state._replace(phase=jnp.int32(_adam.DENSE), layers=layers)
 
     @_axis.branch("onebit")
-    def compressed(grads: optax.Updates, state: OneBitLambState, params: optax.Params) -> Any:
+    def adjusted_ratios(state: OneBitLambState, params: optax.Params) -> LayerState:
         layers, variance = state.layers, state.variance
-        scaled = _scale(rule.momentum(state.mu, grads), layers.momentum_scale)
-        scaled, errors = onebit.mean(scaled, state.errors, axis_name, fused=True)
-        mu = _scale(scaled, 1 / layers.momentum_scale)
-        gain = 1 / (1 - b1)
-        implied_grads = jax.tree.map(lambda new, old: (new - b1 * old) * gain, mu, state.mu)
-        fresh_nu = optax.tree.update_moment_per_elem_norm(implied_grads, state.fresh_nu, b2, 2)
-        state = state._replace(mu=mu, fresh_nu=fresh_nu, errors=errors)
-
-        frozen, fresh = rule.root(variance.nu, variance.count), rule.root(fresh_nu, state.count)
-        ratios = jax.tree.map(_ratio, frozen, fresh)
+        frozen = rule.root(variance.nu, variance.count)
+        ratios = optax.tree.div(frozen, rule.root(state.fresh_nu, state.count))
         factor = _adam.per_leaf(jax.tree.map(lambda ratio: jnp.max(ratio, initial=0), ratios))
         if not (isinstance(weight_decay, int | float) and weight_decay == 0):
             # The part of the step that is weight decay needs no adjustment.
@@ -175,8 +186,7 @@ def onebit_lamb(
         factor = jnp.clip(factor, layers.factor - change, layers.factor + change)
         average = _ratio(layers.average, rule.correction(coeff_beta, layers.average_count))
         average = jnp.where(layers.average_count > 0, average, 1)
-        layers = layers._replace(coefficient=average * factor, factor=factor)
-        return state._replace(phase=jnp.int32(_adam.ONEBIT), layers=layers)
+        return layers._replace(coefficient=average * factor, factor=factor)
 
     def update(
         updates: optax.Updates, state: OneBitLambState, params: optax.Params | None = None
@@ -188,7 +198,10 @@ def onebit_lamb(
             count=optax.safe_increment(state.count), errors=onebit.localize(state.errors, axis_name)
         )
         frozen = state.count > freeze_step
-        state = lax.cond(frozen, compressed, warm_up, _trees.float32(updates), state, params)
+        # Two conditionals, since XLA:CPU copies a variance that one branch both reads and returns.
+        state = lax.cond(frozen, compressed, warm_up, _trees.float32(updates), state)
+        layers = lax.cond(frozen, adjusted_ratios, trust_ratios, state, params)
+        state = state._replace(layers=layers)
         # Computed again, since a result of the branches would be a temporary copy of the model.
         _, direction = directions(state, params, frozen)
         return _trees.cast_like(_scale(direction, -rate * state.layers.coefficient), params), state

@@ -150,25 +150,28 @@ def zero_one_adam(
         # Errors of gradients mean nothing to the second phase, which exchanges displacements.
         return onebit.forget(errors, count > var_freeze_step)
 
-    def move(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> ZeroOneAdamState:
+    def move(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array, due: Any) -> Any:
+        """The offsets after a local step. If an exchange is due, in the units that it averages."""
         own_mu = rule.momentum(optax.tree.add(state.mu, state.mu_offset), grads)
+        mu_offset = _trees.unfused(optax.tree.sub(own_mu, state.mu))
+        own_mu = optax.tree.add(state.mu, mu_offset)
         direction = rule.direction(own_mu, state.variance, state.count, True)
-        return state._replace(
-            offset=optax.tree.add_scale(state.offset, -rate, direction),
-            mu_offset=optax.tree.sub(own_mu, state.mu),
-            rate_sum=state.rate_sum + rate,
-            exchange_interval=state.exchange_interval.use(local_step_scaler, local_step_clipper),
-        )
+        offset = optax.tree.add_scale(state.offset, -rate, direction)
+        units = jax.tree.map(lambda root: jnp.where(due, root, 1), rule.safe_root(state.variance))
+        return optax.tree.mul(offset, units), mu_offset
+
+    def advance(state: ZeroOneAdamState, rate: jax.Array) -> ZeroOneAdamState:
+        interval = state.exchange_interval.use(local_step_scaler, local_step_clipper)
+        return state._replace(rate_sum=state.rate_sum + rate, exchange_interval=interval)
 
     @_axis.branch("local")
-    def step_locally(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
-        return jnp.zeros_like(rate), move(grads, state, rate)._replace(phase=jnp.int32(_adam.LOCAL))
+    def stay_local(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
+        return jnp.zeros_like(rate), advance(state, rate)._replace(phase=jnp.int32(_adam.LOCAL))
 
     @_axis.branch("sync")
     def exchange_progress(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
-        state = move(grads, state, rate)
-        progress = optax.tree.mul(state.offset, rule.safe_root(state.variance))
-        progress, errors = onebit.mean(progress, state.errors, axis_name)
+        state = advance(state, rate)
+        progress, errors = onebit.mean(state.offset, state.errors, axis_name)
         # The momentum that makes the mean progress in one step, at the sum of the rates.
         mu = optax.tree.scale(-rule.correction(b1, state.count) / state.rate_sum, progress)
         return state.rate_sum, state._replace(
@@ -176,7 +179,8 @@ def zero_one_adam(
             mu=mu,
             rate_sum=jnp.zeros_like(state.rate_sum),
             errors=errors,
-            offset=optax.tree.zeros_like(state.offset),
+            # Zeros that wait for the offset's last reader can take its place without a copy.
+            offset=optax.tree.scale(0.0, errors.worker),
             mu_offset=optax.tree.zeros_like(state.mu_offset),
         )
 
@@ -196,16 +200,19 @@ def zero_one_adam(
         refresh_due = count % state.variance_interval.steps == 0
         # A window whose rates are all zero has no progress to share.
         exchange_due = (count % state.exchange_interval.steps == 0) & (state.rate_sum + rate > 0)
+        first_phase, grads = count - 1 <= var_freeze_step, _trees.float32(updates)
+        # Apart from the switch, since XLA:CPU copies what one branch both reads and returns.
+        offset, mu_offset = lax.cond(
+            first_phase,
+            lambda: (state.offset, state.mu_offset),
+            lambda: move(grads, state, rate, exchange_due),
+        )
         # Each branch returns the rate at which the shared weights follow the shared momentum.
         shared_rate, state = lax.switch(
-            jnp.where(
-                count - 1 <= var_freeze_step,
-                jnp.where(refresh_due, 0, 1),
-                jnp.where(exchange_due, 3, 2),
-            ),
-            (refresh_variance, exchange_grads, step_locally, exchange_progress),
-            _trees.float32(updates),
-            state,
+            jnp.where(first_phase, jnp.where(refresh_due, 0, 1), jnp.where(exchange_due, 3, 2)),
+            (refresh_variance, exchange_grads, stay_local, exchange_progress),
+            grads,
+            state._replace(offset=offset, mu_offset=mu_offset),
             rate,
         )
         any_compressed = state.variance.count < count
