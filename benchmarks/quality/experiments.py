@@ -105,7 +105,7 @@ OTHER_SEARCH = [
     *grid(
         "demo",
         {"top_k": 32},
-        *((rate, {}) for rate in (0.002, 0.003, 0.004)),
+        *((rate, {}) for rate in (0.002, 0.003, 0.004, 0.006)),
         (0.003, {"average": "workers", "decay": 0.99}),
         (0.003, {"value_bits": 1}),
         (0.008, LOCAL_MUON | {"muon_beta": 0.8, "top_k": 32}),
@@ -136,7 +136,7 @@ SMALL_WORKLOAD = {
     "DeMo, recipe": RECIPE,
     "DeMo, recipe, k=3": dataclasses.replace(RECIPE, settings=RECIPE.settings | {"top_k": 3}),
     "DeMo, Muon rule": Run("demo", 0.008, SHARED_MUON | BIG_TILES),
-    "DeMo, defaults": Run("demo", 0.003, {"top_k": 32}),
+    "DeMo, defaults": Run("demo", 0.004, {"top_k": 32}),
     "AdamW, b1=0.9": Run("adamw", 0.003),
     "1-bit Adam": Run("onebit_adam", 0.003, {"freeze_step": 120, "b1": 0.8}),
     "0/1 Adam": Run("zero_one_adam", 0.003, ZERO_ONE | {"b1": 0.8, "max_update": 4.0}),
