@@ -135,8 +135,11 @@ SMALL_WORKLOAD = {
     "Muon, dense": Run("muon", 0.005),
     "DeMo, recipe": RECIPE,
     "DeMo, recipe, k=3": dataclasses.replace(RECIPE, settings=RECIPE.settings | {"top_k": 3}),
+    "DeMo, recipe, k=14 of 128×128": Run(
+        "demo", 0.008, RECIPE.settings | BIG_TILES | {"top_k": 14}
+    ),
     "DeMo, Muon rule": Run("demo", 0.008, SHARED_MUON | BIG_TILES),
-    "DeMo, defaults": Run("demo", 0.004, {"top_k": 32}),
+    "DeMo, defaults": Run("demo", 0.006, {"top_k": 32}),
     "AdamW, b1=0.9": Run("adamw", 0.003),
     "1-bit Adam": Run("onebit_adam", 0.003, {"freeze_step": 120, "b1": 0.8}),
     "0/1 Adam": Run("zero_one_adam", 0.003, ZERO_ONE | {"b1": 0.8, "max_update": 4.0}),
