@@ -34,9 +34,10 @@ def demo_ablations(results: Results) -> Figure:
     figure = Figure(figsize=(11, 5.5), layout="constrained")
     for axes, title in zip(figure.subplots(2, 3).flat, list(PAPERS)[:DEMO_PANELS], strict=True):
         losses = [loss(tuned(run, results), results) for run in PAPERS[title].values()]
-        axes.plot([name.replace(", ", ",\n") for name in PAPERS[title]], losses, "o")
+        axes.plot(list(PAPERS[title]), losses, "o")
         axes.set(title=title, ylabel="validation loss")
         axes.margins(0.15)
+    axes.tick_params("x", labelrotation=30)
     return figure
 
 

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import json
+from typing import Any
 
 import numpy as np
+import optax
 from flax import nnx
 
 import demo_optax as dx
@@ -21,11 +23,17 @@ Written by `python -m benchmarks.quality`. [The method](../../docs/benchmarks.md
 
 
 @functools.cache
+def _weights(width: int, data: str) -> tuple[Any, int]:
+    """A model's shapes, and its bytes in bfloat16."""
+    params = nnx.state(nnx.eval_shape(Run("adamw", 0.0, width=width, data=data).model))
+    return params, 2 * optax.tree.size(params)
+
+
+@functools.cache
 def _uploads(key: str) -> tuple[int, list[float]]:
     """The bytes of a bfloat16 gradient, and those of each phase of a run."""
     run = Run(**json.loads(key))
-    params = nnx.state(nnx.eval_shape(run.model))
-    dense = dx.plan(dx.dense_mean(AXIS), params, AXIS, run.workers).dense_upload
+    params, dense = _weights(run.width, run.data)
     if run.optimizer in ("adamw", "lamb", "muon"):
         return dense, [dense]
     if run.optimizer == "diloco":
