@@ -85,7 +85,8 @@ class _Reader:
     ) -> list[Collective]:
         callees = conditional.callees[:: -1 if self._is_if(conditional) else 1]
         names = [self._branch_name(callee, path) for callee in callees]
-        known, found = len(self.branches), []
+        known = len(self.branches)
+        found: list[Collective] = []
         for i, (callee, name) in enumerate(zip(callees, names, strict=True)):
             inner = (*path, name or f"case{i}")
             self.branches.append("/".join(inner))
