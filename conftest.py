@@ -1,8 +1,12 @@
 """Gives the tests and doctests eight CPU devices, before JAX starts."""
 
 import os
+from importlib.metadata import version
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-# The tests spend their time compiling small programs. This takes a third off it.
-os.environ["XLA_FLAGS"] = "--xla_cpu_opt_preset=FAST_COMPILE"
+# The tests spend their time compiling small programs, so the machine code may be slow.
+flags = "--xla_cpu_opt_preset=FAST_COMPILE --xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):  # later versions have no such flag
+    flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = flags
