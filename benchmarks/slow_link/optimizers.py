@@ -34,7 +34,7 @@ def adamw(mean: optax.GradientTransformation) -> optax.GradientTransformation:
 SPARSE = {"value_bits": 1, "average": "workers", "decay": 0.95, "weight_decay": 0.1}
 LOCAL = {"var_update_scaler": FREEZE_STEP + 1, "local_step_scaler": 50, "local_step_clipper": 4}
 COMPRESSED = {
-    "DeMo": dx.demo(rate(0.0005), top_k=64, axis_name="dp", **SPARSE),
+    "DeMo": dx.demo(rate(0.0005), top_k=16, chunk_size=32, axis_name="dp", **SPARSE),
     "1-bit Adam": dx.onebit_adam(rate(0.0005), freeze_step=FREEZE_STEP, axis_name="dp", **ADAM),
     "1-bit LAMB": dx.onebit_lamb(rate(0.005), freeze_step=FREEZE_STEP, axis_name="dp", **ADAM),
     "0/1 Adam": dx.zero_one_adam(
