@@ -11,6 +11,7 @@ Results = Mapping[str, dict[str, Any]]
 # 1-bit values with 17 coefficients a tile upload just over 250× less than bfloat16 gradients.
 SPARSE = {"top_k": 17, "value_bits": 1, "average": "workers"}
 LOCAL_MUON = SPARSE | {"update_rule": "local_muon", "decay": 0.95, "muon_beta": 0.7}
+RECIPE_SETTINGS = LOCAL_MUON | {"muon_beta": 0.8}
 SHARED_MUON = SPARSE | {"update_rule": "muon", "decay": 0.99}
 BIG_TILES = {"chunk_size": 128, "top_k": 64}
 ZERO_ONE = {
@@ -82,7 +83,7 @@ DEMO_SEARCH = [
     ),
     *grid(
         "demo",
-        LOCAL_MUON | {"muon_beta": 0.8},
+        RECIPE_SETTINGS,
         *((rate, {}) for rate in (0.005, 0.008, 0.012)),
     ),
 ]
@@ -108,11 +109,11 @@ OTHER_SEARCH = [
         *((rate, {}) for rate in (0.002, 0.003, 0.004, 0.006)),
         (0.003, {"average": "workers", "decay": 0.99}),
         (0.003, {"value_bits": 1}),
-        (0.008, LOCAL_MUON | {"muon_beta": 0.8, "top_k": 32}),
+        (0.008, RECIPE_SETTINGS | {"top_k": 32}),
     ),
     *grid(
         "demo",
-        LOCAL_MUON | {"muon_beta": 0.8, "top_k": 3},
+        RECIPE_SETTINGS | {"top_k": 3},
         *((rate, {}) for rate in (0.005, 0.008)),
         (0.008, {"decay": 0.99}),
         (0.008, {"chunk_size": 128, "top_k": 14}),
@@ -120,7 +121,7 @@ OTHER_SEARCH = [
 ]
 
 ADAMW = Run("adamw", 0.003, {"b1": 0.7, "b2": 0.999})
-RECIPE = Run("demo", 0.008, LOCAL_MUON | {"muon_beta": 0.8})
+RECIPE = Run("demo", 0.008, RECIPE_SETTINGS)
 
 CONFIRMATIONS: dict[str, dict[str, Any]] = {
     "seed 1": {"seed": 1},
@@ -134,9 +135,9 @@ SMALL_WORKLOAD = {
     "AdamW": ADAMW,
     "Muon, dense": Run("muon", 0.005),
     "DeMo, recipe": RECIPE,
-    "DeMo, recipe, k=3": dataclasses.replace(RECIPE, settings=RECIPE.settings | {"top_k": 3}),
+    "DeMo, recipe, k=3": dataclasses.replace(RECIPE, settings=RECIPE_SETTINGS | {"top_k": 3}),
     "DeMo, recipe, k=14 of 128×128": Run(
-        "demo", 0.008, RECIPE.settings | BIG_TILES | {"top_k": 14}
+        "demo", 0.008, RECIPE_SETTINGS | {"chunk_size": 128, "top_k": 14}
     ),
     "DeMo, Muon rule": Run("demo", 0.008, SHARED_MUON | BIG_TILES),
     "DeMo, defaults": Run("demo", 0.006, {"top_k": 32}),
@@ -190,7 +191,7 @@ PAPERS: dict[str, dict[str, Run]] = {
         "DiLoCo, μ=0.5": mini("diloco", 0.006, every=40, outer_rate=1.0, outer_momentum=0.5),
         "PowerSGD": mini("power_sgd", 0.006, rank=1),
         "DeMo": paper_demo(top_k=50),
-        "DeMo, recipe": mini("demo", 0.012, **RECIPE.settings | {"top_k": 50, "value_bits": 16}),
+        "DeMo, recipe": mini("demo", 0.012, **RECIPE_SETTINGS | {"top_k": 50, "value_bits": 16}),
     },
     "1-bit Adam's freeze step": {
         **{str(step): mini("onebit_adam", 0.006, freeze_step=step) for step in (5, 20, 60, 200)},

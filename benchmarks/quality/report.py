@@ -6,7 +6,6 @@ import json
 from typing import Any
 
 import numpy as np
-import optax
 from flax import nnx
 
 import demo_optax as dx
@@ -26,7 +25,7 @@ Written by `python -m benchmarks.quality`. [The method](../../docs/benchmarks.md
 def _weights(width: int, data: str) -> tuple[Any, int]:
     """A model's shapes, and its bytes in bfloat16."""
     params = nnx.state(nnx.eval_shape(Run("adamw", 0.0, width=width, data=data).model))
-    return params, 2 * optax.tree.size(params)
+    return params, dx.plan(dx.dense_mean(AXIS), params, AXIS, workers=2).dense_upload
 
 
 @functools.cache

@@ -139,6 +139,7 @@ def onebit_lamb(
             phase=jnp.int32(_adam.DENSE),
             mu=rule.momentum(state.mu, grads),
             variance=rule.refresh(state.variance, grads),
+            # Equal to the variance here, but one array returned twice would be copied.
             fresh_nu=rule.second_moment(state.fresh_nu, grads),
         )
 

@@ -154,6 +154,7 @@ def zero_one_adam(
         """The offsets after a local step. If an exchange is due, in the units that it averages."""
         own_mu = rule.momentum(optax.tree.add(state.mu, state.mu_offset), grads)
         mu_offset = _trees.unfused(optax.tree.sub(own_mu, state.mu))
+        # Rebuilt from the new offset, so that the old one can be overwritten without a copy.
         own_mu = optax.tree.add(state.mu, mu_offset)
         direction = rule.direction(own_mu, state.variance, state.count, True)
         offset = optax.tree.add_scale(state.offset, -rate, direction)
