@@ -36,6 +36,7 @@ class Run:
     steps: int = 800
     width: int = 128
     data: str = "bytes"
+    layers: int = 2
 
     @property
     def key(self) -> str:
@@ -48,7 +49,8 @@ class Run:
     def model(self) -> LanguageModel:
         vocabulary = {"bytes": 128, "python": 256, "words": WORDS}[self.data]
         rngs = nnx.Rngs(self.seed)
-        return LanguageModel(vocabulary=vocabulary, context=CONTEXT, width=self.width, rngs=rngs)
+        sizes = {"context": CONTEXT, "width": self.width, "layers": self.layers}
+        return LanguageModel(vocabulary=vocabulary, **sizes, rngs=rngs)
 
 
 def tokens(data: str, path: Path) -> np.ndarray:
