@@ -1,28 +1,48 @@
-"""Optimizers and matmuls for JAX, for training when the network is the bottleneck."""
+"""Optimizers and matmuls for JAX, for training when the network is the bottleneck.
 
-from demo_optax import domino
+The public API is what `__all__` lists, here and in `domino`, `exchange`, `hooks` and `nn`.
+"""
+
+from demo_optax import domino, exchange, hooks
 from demo_optax.analysis.drift import replica_drift
 from demo_optax.analysis.metrics import metrics
 from demo_optax.analysis.plan import Plan, plan
 from demo_optax.analysis.report import Collective, Traffic
 from demo_optax.analysis.traffic import traffic
+from demo_optax.exchange import OneBitErrors, ScaleByDemoState
+from demo_optax.exchange._driver import compressed_mean
+from demo_optax.optimizers._muon import MuonState
 from demo_optax.optimizers.demo import demo, scale_by_demo
+from demo_optax.optimizers.local_demo import local_demo
+from demo_optax.optimizers.local_steps import LocalStepsState, local_steps
 from demo_optax.optimizers.means import dense_mean, onebit_mean
-from demo_optax.optimizers.onebit_adam import onebit_adam, scale_by_onebit_adam
-from demo_optax.optimizers.onebit_lamb import onebit_lamb
-from demo_optax.optimizers.zero_one_adam import zero_one_adam
+from demo_optax.optimizers.onebit_adam import (
+    ScaleByOneBitAdamState,
+    onebit_adam,
+    scale_by_onebit_adam,
+)
+from demo_optax.optimizers.onebit_lamb import OneBitLambState, onebit_lamb
+from demo_optax.optimizers.zero_one_adam import ZeroOneAdamState, zero_one_adam
 from demo_optax.workers.distribute import distribute, state_specs
 from demo_optax.workers.grads import local_params, worker_grads
 from demo_optax.workers.resize import resize_workers
-from demo_optax.workers.wrappers import accumulate, apply_if_all_finite
+from demo_optax.workers.wrappers import (
+    AccumulateState,
+    ApplyIfAllFiniteState,
+    accumulate,
+    apply_if_all_finite,
+)
 
 __all__ = [
+    "local_demo",
+    "local_steps",
     "demo",
     "scale_by_demo",
     "onebit_adam",
     "scale_by_onebit_adam",
     "onebit_lamb",
     "zero_one_adam",
+    "compressed_mean",
     "onebit_mean",
     "dense_mean",
     "distribute",
@@ -39,5 +59,16 @@ __all__ = [
     "Plan",
     "metrics",
     "replica_drift",
+    "LocalStepsState",
+    "ScaleByDemoState",
+    "MuonState",
+    "ScaleByOneBitAdamState",
+    "OneBitLambState",
+    "ZeroOneAdamState",
+    "OneBitErrors",
+    "AccumulateState",
+    "ApplyIfAllFiniteState",
     "domino",
+    "exchange",
+    "hooks",
 ]

@@ -1,65 +1,54 @@
 """Collectives over an optional axis, the same under shard_map, pmap and vmap."""
 
-import re
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from demo_optax import _compat
+
 AxisName = str | None
-
-# Named scopes that `traffic` and `plan` read back to label the branches of a step.
-_BRANCH_SCOPE = "dx_branch_"
-
-
-def branch(name: str) -> Any:
-    return jax.named_scope(_BRANCH_SCOPE + name)
-
-
-def branch_names(scope: str) -> list[str]:
-    return re.findall(_BRANCH_SCOPE + "([a-z]+)", scope)
 
 
 def size(axis_name: AxisName) -> int:
-    if axis_name is None:
-        return 1
-    try:
-        return lax.axis_size(axis_name)
-    except NameError:
+    count = 1 if axis_name is None else _compat.axis_size(axis_name)
+    if count is None:
         raise ValueError(
             f"axis_name {axis_name!r} is not a mapped axis here. Make this call inside a "
             "shard_map, pmap or vmap over that axis, or wrap the optimizer in "
             "demo_optax.distribute with the same axis_name."
-        ) from None
+        )
+    return count
 
 
 def index(axis_name: AxisName) -> jax.Array:
     return jnp.zeros((), jnp.int32) if axis_name is None else lax.axis_index(axis_name)
 
 
+def _parts(*axis_names: AxisName) -> list[str]:
+    """Like JAX's collectives, the optimizers take a tuple of axes too."""
+    return jax.tree.leaves(axis_names)
+
+
 def is_manual(axis_name: AxisName) -> bool:
-    return axis_name in jax.sharding.get_abstract_mesh().manual_axes
-
-
-def varying_axes(x: Any) -> frozenset[str]:
-    return jax.typeof(x).manual_axis_type.varying
+    return any(name in jax.sharding.get_abstract_mesh().manual_axes for name in _parts(axis_name))
 
 
 def tracks_variance(axis_name: AxisName) -> bool:
     """Whether types tell what differs along the axis, as under shard_map(check_vma=True)."""
-    return is_manual(axis_name) and axis_name in varying_axes(index(axis_name))
+    return is_manual(axis_name) and bool(_compat.varying_axes(index(axis_name)))
 
 
 def vary(tree: Any, *axis_names: AxisName) -> Any:
     """Types every leaf as differing along the axes."""
-    tracked = [name for name in axis_names if tracks_variance(name)]
+    tracked = [name for name in _parts(*axis_names) if tracks_variance(name)]
 
     def cast(leaf: jax.Array) -> jax.Array:
-        missing = tuple(name for name in tracked if name not in varying_axes(leaf))
+        missing = tuple(name for name in tracked if name not in _compat.varying_axes(leaf))
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
-    return jax.tree.map(cast, tree)
+    return jax.tree.map(cast, tree) if tracked else tree
 
 
 def require_local(grads: Any, axis_name: AxisName) -> None:
@@ -68,7 +57,7 @@ def require_local(grads: Any, axis_name: AxisName) -> None:
     if not tracks_variance(axis_name):
         return
     for path, leaf in jax.tree.leaves_with_path(grads):
-        if axis_name not in varying_axes(leaf):
+        if not _compat.varying_axes(leaf).issuperset(_parts(axis_name)):
             raise ValueError(
                 f"grads{jax.tree_util.keystr(path)} was already summed over {axis_name!r}, so the "
                 "network has carried it in full. Inside shard_map, differentiate at "
@@ -77,10 +66,19 @@ def require_local(grads: Any, axis_name: AxisName) -> None:
             )
 
 
-def mean(tree: Any, axis_name: AxisName) -> Any:
+def _alone(axis_name: AxisName) -> bool:
     # XLA's partitioner rejects an all-reduce over one worker that is sharded inside.
-    alone = is_manual(axis_name) and size(axis_name) == 1 and not tracks_variance(axis_name)
-    return tree if axis_name is None or alone else lax.pmean(tree, axis_name)
+    return axis_name is None or (
+        is_manual(axis_name) and size(axis_name) == 1 and not tracks_variance(axis_name)
+    )
+
+
+def mean(tree: Any, axis_name: AxisName) -> Any:
+    return tree if _alone(axis_name) else lax.pmean(tree, axis_name)
+
+
+def total(tree: Any, axis_name: AxisName) -> Any:
+    return tree if _alone(axis_name) else lax.psum(tree, axis_name)
 
 
 def all_gather(x: jax.Array, axis_name: AxisName) -> jax.Array:

@@ -80,6 +80,11 @@ def floating(params: Any) -> None:
 
 
 def mesh_axis(mesh: Any, axis_name: str) -> None:
+    if not isinstance(axis_name, str):
+        raise ValueError(
+            f"axis_name must be the name of one mesh axis, got {axis_name!r}. To use several as "
+            "one, build the mesh with a single axis in their place."
+        )
     if axis_name not in mesh.axis_names:
         raise ValueError(
             f"axis_name {axis_name!r} is not an axis of the mesh. Use one of {mesh.axis_names}."
@@ -89,3 +94,10 @@ def mesh_axis(mesh: Any, axis_name: str) -> None:
 def has_params(optimizer: str, params: Any) -> None:
     if params is None:
         raise ValueError(f"{optimizer} needs the parameters: call update(grads, state, params).")
+
+
+def wire_dtype(name: str, value: Any) -> None:
+    """Checks a dtype in which an all-reduce may travel."""
+    options = ("float32", "bfloat16", "float16")
+    if isinstance(value, jax.Array) or not any(value == jnp.dtype(option) for option in options):
+        raise ValueError(f"{name} must be one of the dtypes {options}, got {value!r}.")

@@ -1,4 +1,4 @@
-"""How each parameter is split inside a worker, and running a compressor on the shards.
+"""How each parameter is split inside a worker.
 
 An optax `init` takes nothing but the parameters, so `distribute` hands the split down through a
 context variable while it traces. Outside `distribute`, every leaf is one shard.
@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,7 +34,13 @@ class Worker:
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """One parameter's shards."""
+    """One parameter's shards inside a worker.
+
+    Attributes:
+        shape: The whole parameter's shape.
+        axes: For each dimension, the mesh axes that split it.
+        pieces: For each dimension, the number of shards.
+    """
 
     shape: tuple[int, ...]
     axes: DimAxes
@@ -42,7 +48,28 @@ class Split:
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
+        """The shape that a stage sees."""
         return tuple(size // pieces for size, pieces in zip(self.shape, self.pieces, strict=True))
+
+    def total(self, x: jax.Array, dims: Sequence[int] | None = None) -> jax.Array:
+        """Sums a statistic over the shards along `dims`, or over all, without leaving the worker."""
+        names = sum((self.axes[d] for d in (range(len(self.axes)) if dims is None else dims)), ())
+        return lax.psum(x, names) if names else x
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What an exchange knows while it is traced.
+
+    Attributes:
+        workers: The number of workers.
+        splits: A `Split` for each leaf.
+        inner_axes: The name and size of each mesh axis inside a worker.
+    """
+
+    workers: int
+    splits: tuple[Split, ...]
+    inner_axes: tuple[tuple[str, int], ...] = ()
 
 
 _WORKER: contextvars.ContextVar[Worker | None] = contextvars.ContextVar("worker", default=None)
@@ -57,17 +84,6 @@ def inside(worker: Worker) -> Iterator[None]:
         _WORKER.reset(token)
 
 
-def worker_count(axis_name: _axis.AxisName) -> int:
-    """The axis's size, which `distribute` knows even where the axis is not mapped."""
-    worker = _WORKER.get()
-    return worker.count if worker and worker.axis_name == axis_name else _axis.size(axis_name)
-
-
-def sizes(axis_names: set[str]) -> dict[str, int]:
-    worker = _WORKER.get()
-    return {name: worker.inner_axes[name] for name in axis_names} if worker else {}
-
-
 def dim_axes(spec: P, rank: int) -> DimAxes:
     entries = (*spec, *[None] * (rank - len(spec)))
     return tuple(() if e is None else (e,) if isinstance(e, str) else tuple(e) for e in entries)
@@ -80,15 +96,17 @@ def spec(axes: DimAxes) -> P:
     return P(*(names or None for names in axes))
 
 
-def splits(tree: Any) -> list[Split]:
-    """The split of each leaf of a tree that is shaped like the parameters."""
+def layout(tree: Any, axis_name: _axis.AxisName) -> Layout:
+    """The layout of a tree that is shaped like the parameters."""
     worker = _WORKER.get()
+    # `distribute` knows the count even where the axis is not mapped.
+    workers = worker.count if worker and worker.axis_name == axis_name else _axis.size(axis_name)
     sharded = worker is not None and any(any(axes) for axes in worker.splits.values())
-    result = []
+    splits = []
     for path, leaf in jax.tree.leaves_with_path(tree):
         shape = jnp.shape(leaf)
         if worker is None or not sharded:
-            result.append(Split(shape, ((),) * len(shape), (1,) * len(shape)))
+            splits.append(Split(shape, ((),) * len(shape), (1,) * len(shape)))
             continue
         axes = worker.splits.get(_trees.param_name(path))
         if axes is None or len(axes) != len(shape):
@@ -98,67 +116,5 @@ def splits(tree: Any) -> list[Split]:
                 "such as optax.flatten."
             )
         pieces = tuple(math.prod(worker.inner_axes[name] for name in names) for names in axes)
-        result.append(Split(shape, axes, pieces))
-    return result
-
-
-def shard_map(
-    fn: Callable[..., Any], *, in_specs: tuple[Any, ...], out_specs: Any, axis_names: set[str]
-) -> Callable[..., Any]:
-    """`jax.shard_map` with `check_vma` off. Empty inputs are made inside: they crash JAX 0.11."""
-
-    def mapped(*args: Any) -> Any:
-        mesh, leaves = jax.sharding.get_abstract_mesh(), jax.tree.leaves(args)
-        specs = jax.tree.leaves(jax.tree.broadcast(in_specs, args))
-
-        def empty(i: int) -> jax.Array:
-            dims = zip(leaves[i].shape, dim_axes(specs[i], leaves[i].ndim), strict=True)
-            shape = [size // math.prod(mesh.shape[name] for name in axes) for size, axes in dims]
-            return jnp.zeros(shape, leaves[i].dtype)
-
-        def local(given: dict[int, Any]) -> Any:
-            filled = [given[i] if i in given else empty(i) for i in range(len(leaves))]
-            return fn(*_trees.refill(args, filled))
-
-        kept = [i for i, leaf in enumerate(leaves) if jnp.size(leaf)]
-        return jax.shard_map(
-            local,
-            in_specs=({i: specs[i] for i in kept},),
-            out_specs=out_specs,
-            axis_names=axis_names,
-            check_vma=False,
-        )({i: leaves[i] for i in kept})
-
-    return mapped
-
-
-def per_shard(
-    fn: Callable[[list[Any], Any], tuple[list[Any], Any]],
-    leaf_splits: list[Split],
-    inputs: list[Any],
-    shared: Any,
-) -> tuple[list[Any], Any]:
-    """Runs `fn` once on each device of a worker, on that device's shards of all leaves.
-
-    `fn` takes and returns a list with an entry for each leaf, holding arrays whose leading
-    dimensions are split like that leaf. It also returns None, or statistics with a row for each
-    leaf, which come back summed over the leaves and their shards. Its second argument is `shared`:
-    an array that it closed over instead would be typed for the outer mesh.
-    """
-    worker = _WORKER.get()
-    inner_axes = worker.inner_axes if worker else {}
-    # Replicas of a shard share its weight, so that it counts once.
-    weights = [math.prod(split.pieces) / math.prod(inner_axes.values()) for split in leaf_splits]
-
-    def run(shards: list[Any], shared: Any) -> tuple[list[Any], Any]:
-        outputs, statistics = fn(shards, shared)
-        if statistics is None:
-            return outputs, None
-        total = jnp.sum(statistics * jnp.array(weights, jnp.float32)[:, None], axis=0)
-        return outputs, lax.psum(total, tuple(inner_axes)) if inner_axes else total
-
-    if worker is None or not inner_axes:
-        return run(inputs, shared)
-    specs = [spec(split.axes) for split in leaf_splits]
-    both = (specs, P())
-    return shard_map(run, in_specs=both, out_specs=both, axis_names=set(inner_axes))(inputs, shared)
+        splits.append(Split(shape, axes, pieces))
+    return Layout(workers, tuple(splits), tuple(worker.inner_axes.items()) if worker else ())

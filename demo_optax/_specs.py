@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,16 @@ from jax.sharding import PartitionSpec as P
 from demo_optax import _shards, _trees
 
 AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
+
+
+class PerDevice(NamedTuple):
+    """In a state, an array whose leading axis runs over the devices of a worker."""
+
+    rows: Any
+
+
+def is_per_device(node: Any) -> bool:
+    return isinstance(node, PerDevice)
 
 
 def explicit_axes(mesh: AnyMesh) -> tuple[str, ...]:
@@ -116,3 +126,13 @@ def as_auto(fn: Callable[..., Any], mesh: AnyMesh, axes: tuple[str, ...], out_sp
         out_specs,
     )
     return jax.sharding.auto_axes(fn, axes=axes, out_sharding=typed)
+
+
+def anchor(tree: Any, mesh: AnyMesh) -> Any:
+    """Tells `jit` the mesh's devices, which it would not know if no input lay on them."""
+    if isinstance(mesh, jax.sharding.AbstractMesh) or not jax.sharding.get_abstract_mesh().empty:
+        return tree
+    on_mesh = jax.shard_map(lambda: jnp.int32(0), mesh=mesh, in_specs=(), out_specs=P())()
+    # JAX keeps all of a barrier's operands as long as any of its results is used.
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.tree.map(lambda x: jax.lax.optimization_barrier((x, on_mesh))[0], tree)

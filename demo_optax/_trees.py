@@ -1,9 +1,13 @@
 """Small pytree helpers."""
 
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
 Names = tuple[str, ...]
 
@@ -28,10 +32,14 @@ def unwrap(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
-def find(tree: Any, kind: Any) -> list[tuple[jax.tree_util.KeyPath, Any]]:
-    """The outermost nodes of a type, with their paths."""
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
-    return [(path, node) for path, node in nodes if isinstance(node, kind)]
+def find(tree: Any, wanted: Callable[[Any], bool]) -> Iterator[tuple[jax.tree_util.KeyPath, Any]]:
+    """The wanted nodes with their paths, each before those inside it."""
+    if wanted(tree):
+        yield (), tree
+    below = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is not tree and wanted(x))
+    for path, node in below:
+        if node is not tree and wanted(node):
+            yield from ((path + rest, inner) for rest, inner in find(node, wanted))
 
 
 def refill(tree: Any, leaves: Any) -> Any:
@@ -39,25 +47,66 @@ def refill(tree: Any, leaves: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
+def resolve(option: Any, tree: Any) -> Any:
+    """An option that is a tree, or a function that returns one. Equinox's trees are callable."""
+    return option(tree) if callable(option) and type(option) is not type(tree) else option
+
+
 def float32(tree: Any) -> Any:
+    """Unlike `optax.tree.cast`, it takes Python's numbers too."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), tree)
 
 
-def float32_zeros(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32), tree)
+def as_updates(tree: Any, params: Any, grads: Any = None) -> Any:
+    """Casts to the parameters' dtypes, or to the gradients' when there are no parameters."""
+    like = jax.tree.leaves(grads if params is None else params)
+    return optax.tree.cast_like(tree, refill(tree, map(jnp.asarray, like)))
 
 
-def cast_like(tree: Any, params: Any, fallback: Any = None) -> Any:
-    """Casts to the parameters' dtypes, or to those of `fallback` when there are no parameters."""
-    like = fallback if params is None else params
-    leaves = zip(jax.tree.leaves(tree), jax.tree.leaves(like), strict=True)
-    return refill(tree, [leaf.astype(jnp.result_type(other)) for leaf, other in leaves])
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """Carries any value through `jit`, which compiles again when `key` changes."""
+
+    value: Any = dataclasses.field(compare=False)
+    key: Hashable
+
+    @classmethod
+    def of(cls, value: Any) -> "Static":
+        if isinstance(value, np.ndarray):
+            return cls(value, (value.dtype, value.shape, value.tobytes()))
+        try:
+            hash(value)
+        except TypeError:
+            return cls(value, object())
+        return cls(value, (type(value), value))
 
 
-def unfused(tree: Any) -> Any:
-    """Makes a CPU store these arrays, rather than compute them again inside each loop that reads.
+def hide(tree: Any, traced: Any = jax.Array) -> Any:
+    """Makes each leaf that is no instance of `traced` static, until `reveal`."""
+    return jax.tree.map(lambda x: x if isinstance(x, traced) else Static.of(x), tree)
 
-    XLA:CPU does not vectorise a loop that also joins or reshapes its inputs.
-    """
-    barrier = jax.lax.optimization_barrier
-    return jax.lax.platform_dependent(tree, cpu=barrier, default=lambda same: same)
+
+def reveal(tree: Any) -> Any:
+    def is_static(node: Any) -> bool:
+        return isinstance(node, Static)
+
+    return jax.tree.map(lambda x: x.value if is_static(x) else x, tree, is_leaf=is_static)
+
+
+def hooked(tree: Any, hook: Any) -> list[tuple[jax.tree_util.KeyPath, Any]]:
+    """The nodes whose class has an implementation of one of `hooks`."""
+    return list(find(tree, lambda node: hook.dispatch(type(node)) is not hook.dispatch(object)))
+
+
+def squared_norm(tree: Any) -> jax.Array:
+    return jnp.asarray(optax.tree.norm(tree, squared=True), jnp.float32)
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def key_data(leaf: Any) -> Any:
+    """A typed key as the integers that a checkpoint holds. Anything else stays as it is."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf

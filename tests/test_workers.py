@@ -180,7 +180,7 @@ def test_nnx_parameters_with_sharding_metadata():
         init = nnx.with_partitioning(nnx.initializers.normal(), ("fsdp", None))
         model = nnx.Linear(16, 32, kernel_init=init, rngs=nnx.Rngs(0))
         graph, params = nnx.split(model)
-        demo = dx.demo(0.1, chunk_size=4, axis_name="dp")
+        demo = dx.demo(1e-3, chunk_size=4, axis_name="dp")
         tx = dx.distribute(demo, mesh, "dp", param_specs=nnx.get_partition_spec(params))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         grad_fn = dx.worker_grads(lambda p, x: jnp.sum(nnx.merge(graph, p)(x) ** 2), mesh, "dp")
@@ -192,7 +192,7 @@ def test_nnx_parameters_with_sharding_metadata():
             return losses.mean()
 
         first = float(step(model, optimizer))
-        assert float(step(model, optimizer)) != first
+        assert 0 < float(step(model, optimizer)) < first
     assert optimizer.opt_state[1].residual["kernel"][...].sharding.spec == P("dp", "fsdp")
 
 

@@ -1,78 +1,73 @@
-"""DiLoCo and PowerSGD, written from their papers. Both send bfloat16."""
+"""SparseLoCo's exchange, written from its description (arXiv 2508.15706)."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax import lax
+
+import demo_optax as dx
+from demo_optax.compression import coefficients, packing, quantize, tiling, topk
+
+SIDE = 64
 
 
-def _mean_in_bfloat16(x: jax.Array, axis_name: str) -> jax.Array:
-    return lax.pmean(x.astype(jnp.bfloat16).astype(jnp.float32), axis_name)
+@dataclasses.dataclass(frozen=True)
+class SparseLoCo(dx.exchange.Exchange):
+    """`e ← decay·e + Δ`, whose largest entries travel in 2 bits and are averaged over senders.
 
-
-def diloco(
-    inner: optax.GradientTransformation,
-    *,
-    every: int,
-    outer_rate: float,
-    outer_momentum: float,
-    axis_name: str,
-) -> optax.GradientTransformation:
-    """Local steps, then Nesterov momentum on the mean displacement (arXiv 2311.08105).
-
-    The workers' parameters differ between exchanges, so this runs under vmap or pmap only.
+    A value is a sign and one of two magnitudes, which are the means of the tile's larger and
+    smaller halves. Vectors keep the same share of their entries as matrices.
     """
-    outer = optax.sgd(outer_rate, momentum=outer_momentum, nesterov=True)
 
-    def init(params: optax.Params) -> Any:
-        return jnp.int32(0), inner.init(params), params, outer.init(params)
+    top_k: int
+    decay: float = 0.95
 
-    def update(grads: optax.Updates, state: Any, params: optax.Params) -> Any:
-        count, inner_state, shared, outer_state = state
-        updates, inner_state = inner.update(grads, inner_state, params)
+    moves = ("gather",)
 
-        def exchange() -> Any:
-            moved = optax.tree.sub(shared, optax.apply_updates(params, updates))
-            moved = jax.tree.map(lambda leaf: _mean_in_bfloat16(leaf, axis_name), moved)
-            step, new_outer_state = outer.update(moved, outer_state)
-            new_shared = optax.apply_updates(shared, step)
-            return optax.tree.sub(new_shared, params), new_shared, new_outer_state
+    def _formats(self, layout: dx.exchange.Layout) -> list[tuple[tiling.Tiling, int, list[Any]]]:
+        """Each leaf's tiles, how many entries each keeps, and the shapes and bits of its fields."""
+        formats = []
+        for split in layout.splits:
+            tiles = tiling.choose(split.shape, split.shard_shape, SIDE)
+            k = max(2, self.top_k * tiles.entries // SIDE**2)
+            kept, index_bits = (tiles.count, k), (tiles.entries - 1).bit_length()
+            formats.append((tiles, k, [(kept, index_bits), (kept, 1), ((tiles.count, 2), 16)]))
+        return formats
 
-        result, *rest = lax.cond(
-            (count + 1) % every == 0, exchange, lambda: (updates, shared, outer_state)
-        )
-        return result, (count + 1, inner_state, *rest)
+    def init(self, params: list[jax.Array], layout: dx.exchange.Layout) -> list[jax.Array]:
+        return [jnp.zeros((t.count, t.entries)) for t, _, _ in self._formats(layout)]
 
-    return optax.GradientTransformation(init, update)
+    def send(self, tree: Any, errors: Any, layout: Any, round: Any) -> tuple[jax.Array, Any]:
+        fields, widths, left = [], [], []
+        for x, error, (tiles, k, described) in zip(
+            tree, errors, self._formats(layout), strict=True
+        ):
+            owed = self.decay * error + tiles.split(x)
+            indices = topk.largest(owed, k)  # from the largest down, so the order is the second bit
+            values = topk.take(owed, indices)
+            sizes = [half.mean(axis=1) for half in jnp.split(jnp.abs(values), [k // 2], axis=1)]
+            signs, (levels, _) = values >= 0, quantize.encode(jnp.stack(sizes, axis=1), 16)
+            left.append(coefficients.add_at(owed, indices, -_values(signs, levels)))
+            fields += [indices.astype(jnp.uint32), signs.astype(jnp.uint32), levels]
+            widths += [bits for _, bits in described]
+        return packing.pack_fields(fields, widths), left
 
-
-def power_sgd_mean(rank: int, axis_name: str) -> optax.GradientTransformation:
-    """One warm-started power iteration a step, with error feedback (arXiv 1905.13727)."""
-
-    def init(params: optax.Params) -> Any:
-        def basis(leaf: jax.Array) -> jax.Array:
-            return jax.random.normal(jax.random.key(0), (leaf.shape[-1], rank))
-
-        return optax.tree.zeros_like(params), jax.tree.map(basis, params)
-
-    def one(grad: jax.Array, error: jax.Array, right: jax.Array) -> Any:
-        if grad.ndim < 2:
-            return _mean_in_bfloat16(grad, axis_name), error, right
-        owed = grad + error
-        left = jnp.linalg.qr(_mean_in_bfloat16(owed @ right, axis_name))[0]
-        right = _mean_in_bfloat16(owed.T @ left, axis_name)
-        return left @ right.T, owed - left @ right.T, right
-
-    def update(grads: optax.Updates, state: Any, params: Any = None) -> Any:
-        results = jax.tree.map(one, grads, *state)
-        mean, *state = jax.tree.transpose(jax.tree.structure(grads), None, results)
-        return mean, tuple(state)
-
-    return optax.GradientTransformation(init, update)
+    def receive(self, inbox: jax.Array, errors: Any, layout: Any, round: Any) -> tuple[Any, Any]:
+        formats = self._formats(layout)
+        shapes, widths = zip(*(field for *_, fields in formats for field in fields), strict=True)
+        fields, means = iter(packing.unpack_fields(inbox, shapes, widths)), []
+        for tiles, _, _ in formats:
+            indices, values = next(fields).astype(jnp.int32), _values(next(fields), next(fields))
+            means.append(
+                coefficients.mean(indices, values, round.weights, None, tiles, by_senders=True)
+            )
+        return means, errors
 
 
-def power_sgd_bytes(params: optax.Params, rank: int) -> int:
-    leaves = jax.tree.leaves(params)
-    return 2 * sum(leaf.size if leaf.ndim < 2 else rank * sum(leaf.shape) for leaf in leaves)
+def _values(signs: jax.Array, levels: jax.Array) -> jax.Array:
+    k = signs.shape[-1]
+    sizes = quantize.decode(levels, levels, 16)
+    return jnp.where(signs, 1, -1) * jnp.where(
+        jnp.arange(k) < k // 2, sizes[..., :1], sizes[..., 1:]
+    )

@@ -9,7 +9,7 @@ import optax
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _checks, _shards, _specs
+from demo_optax import _checks, _shards, _specs, _trees
 
 
 def replica_drift(params: optax.Params, mesh: jax.sharding.Mesh, axis_name: str) -> jax.Array:
@@ -27,7 +27,7 @@ def replica_drift(params: optax.Params, mesh: jax.sharding.Mesh, axis_name: str)
         A float32 scalar, which is 0 for identical replicas.
     """
     _checks.mesh_axis(mesh, axis_name)
-    leaves = [leaf for leaf in jax.tree.leaves(params) if leaf.size]
+    leaves = [leaf for leaf in map(_trees.key_data, jax.tree.leaves(params)) if leaf.size]
     return _drift(leaves, mesh, axis_name, tuple(map(_specs.known_axes, leaves)))
 
 

@@ -1,28 +1,19 @@
 """What an optimizer will send and hold, from shapes alone."""
 
 import dataclasses
-import math
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import optax
-from jax.extend import core
 from jax.sharding import AbstractMesh
 
-from demo_optax import _axis, _checks, _shards, _specs
+from demo_optax import _checks, _shards, _specs
+from demo_optax._branches import PASSING
+from demo_optax.analysis._collectives import Found, Reader, size_in_bytes
 from demo_optax.analysis.report import Collective, Traffic, table
 from demo_optax.workers.distribute import Distributed, Distributor
-
-_KINDS = {
-    "all_gather": "all-gather",
-    "all_to_all": "all-to-all",
-    "reduce_scatter": "reduce-scatter",
-    "ppermute": "collective-permute",
-    "psum": "all-reduce",
-    "pmax": "all-reduce",
-    "pmin": "all-reduce",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +24,16 @@ class Plan:
         workers: The number of workers.
         parameters: The number of parameters.
         state_bytes: The size of one worker's optimizer state, each replica counted once.
-        upload: The bytes that a worker contributes to a compressed exchange.
-        download: The bytes that reach it in that exchange.
+        upload: The bytes that a worker contributes in a step with a compressed exchange.
+        download: The bytes that reach it in that step.
         dense_upload: The size of a bfloat16 gradient.
         dense_download: What reaches a worker in a ring all-reduce of that gradient.
-        break_even_workers: The worker count at which an all-gather's download catches up with the
+        break_even_workers: The most workers at which a step's mean download is still within the
             all-reduce's, or None if the download does not grow with the workers.
         traffic: The collectives of every branch.
+        upload_per_step: The mean upload of a call, those that send nothing included, once any
+            warm-up is over.
+        download_per_step: The same for the download.
     """
 
     workers: int
@@ -51,12 +45,16 @@ class Plan:
     dense_download: int
     break_even_workers: int | None
     traffic: Traffic
+    upload_per_step: float = 0.0
+    download_per_step: float = 0.0
 
     def __repr__(self) -> str:
         paths = self.traffic.branches
         last = [path for path in paths if not any(p.startswith(f"{path}/") for p in paths)]
         steps = {path: self.traffic.select(branch=path) for path in last} or {"each": self.traffic}
         rows = [(name, step.bytes, step.received) for name, step in steps.items()]
+        if self.upload_per_step != self.upload:
+            rows.append(("mean", round(self.upload_per_step), round(self.download_per_step)))
         rows.append(("bfloat16 all-reduce", self.dense_upload, self.dense_download))
         lines = [
             f"{self.parameters:,} parameters, {self.workers:,} workers, "
@@ -94,45 +92,86 @@ def plan(
         The downloads break even at 585 workers.
     """
     _checks.size("workers", workers)
-    distributor = _distributor(tx, params, axis_name, workers)
-    params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
-    grads = jax.tree.map(lambda p: p.update(shape=(workers, *p.shape)), params)
-    layout = distributor.layout(params)
-    # The ambient mesh may have another size, and only an empty one can replace it.
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), distributor.in_mesh():
-        traced = jax.make_jaxpr(distributor.update)(
-            grads, layout.state, params, **distributor.example_extra_args
-        )
-    with _shards.inside(layout.worker):
-        pieces = {split.shape: math.prod(split.pieces) for split in _shards.splits(params)}
-    tracer = _Tracer(distributor, pieces)
-    collectives = tuple(tracer.walk(traced.jaxpr, ()))
-    traffic = Traffic(collectives, tuple(dict.fromkeys(tracer.branches)), (axis_name,))
-
-    compressed = any(path.endswith("onebit") for path in traffic.branches)
-    step = traffic.select(branch="onebit") if compressed else traffic
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
     dense = Collective("all-reduce", (axis_name,), workers, 2 * parameters)
-    # A gather that follows an all-to-all is a reduction's second half, and does not grow.
-    gathered = (
-        0 if step.select(kind="all-to-all").collectives else step.select(kind="all-gather").bytes
-    )
-    state = zip(jax.tree.leaves(layout.state), layout.per_worker, strict=True)
+
+    @functools.cache
+    def trace(workers: int) -> tuple[Reader, int]:
+        return _trace(_distributor(tx, params, axis_name, workers), params)
+
+    reader, state_bytes = trace(workers)
+    lasting = _lasting(reader.found)
+    step = Traffic(tuple(c for c, _ in lasting), (), (axis_name,))
     return Plan(
         workers=workers,
         parameters=parameters,
-        state_bytes=sum(_bytes(leaf) // (workers if own else 1) for leaf, own in state),
+        state_bytes=state_bytes,
         upload=step.bytes,
         download=step.received,
         dense_upload=dense.bytes,
         dense_download=dense.received,
-        break_even_workers=2 * dense.bytes // gathered if gathered else None,
-        traffic=traffic,
+        break_even_workers=_break_even(lambda n: _lasting(trace(n)[0].found), workers, dense.bytes),
+        traffic=Traffic(tuple(c for c, _ in reader.found), tuple(reader.branches), (axis_name,)),
+        upload_per_step=sum(c.bytes * c.times / period for c, period in lasting),
+        download_per_step=sum(c.received * c.times / period for c, period in lasting),
     )
 
 
-def _bytes(array: Any) -> int:
-    return array.size * array.dtype.itemsize
+def _trace(distributor: Distributor, params: optax.Params) -> tuple[Reader, int]:
+    """A step's collectives, and the bytes of a worker's state."""
+    workers = distributor.workers
+    params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
+    grads = jax.tree.map(lambda p: p.update(shape=(workers, *p.shape)), params)
+    placement = distributor.placement(params)
+    update = functools.partial(distributor.update, **distributor.example_extra_args)
+    # The ambient mesh may have another size, and only an empty one can replace it.
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), distributor.in_mesh():
+        traced = jax.make_jaxpr(update)(grads, placement.state, params)
+    reader = Reader(distributor.axis_name, workers, distributor.inner_axes)
+    specs = list(map(_shards.spec, placement.worker.splits.values()))
+    reader.read(traced.jaxpr, list(map(reader.pieces, (*specs, *placement.specs, *specs))))
+    state = zip(jax.tree.leaves(placement.state), placement.per_worker, strict=True)
+    return reader, sum(size_in_bytes(leaf) // (workers if own else 1) for leaf, own in state)
+
+
+def _lasting(found: Sequence[Found]) -> list[Found]:
+    return [one for one in found if one.period != PASSING]
+
+
+def _break_even(at: Callable[[int], list[Found]], workers: int, dense_bytes: int) -> int | None:
+    """Where the downloads cross. Times n/(n − 1), the all-reduce's is `2·dense_bytes` at any n."""
+
+    def costs(n: int) -> tuple[float, float]:
+        """The same for ours, as the slope of the gathers that grow with n, and the rest."""
+        slope = rest = 0.0
+        previous = None
+        for c, period in at(n):
+            size = c.bytes * c.times / period
+            # A gather that follows a scatter is a reduction's second half, and does not grow.
+            if c.kind == "all-gather" and previous not in ("all-to-all", "reduce-scatter"):
+                slope += size
+            else:
+                rest += size * {"all-gather": n, "all-reduce": 2}.get(c.kind, 1)
+            previous = c.kind
+        return slope, rest
+
+    slope, rest = costs(workers)
+    if not slope:
+        return None
+    count = max(1, int((2 * dense_bytes - rest) // slope))
+    if not any(c.kind == "all-to-all" for c, _ in at(workers)):
+        return count
+
+    # A scatter's headers and padding grow with the workers too, so it is traced at the guesses.
+    def excess(n: int) -> float:
+        return slope * n + costs(n)[1] - 2 * dense_bytes
+
+    low, high = 1, int(2 * dense_bytes // slope) + 1
+    while high - low > 1 and excess(low) <= 0:
+        share = excess(low) / (excess(low) - excess(high))
+        guess = min(max(low + int(share * (high - low)), low + 1), high - 1)
+        low, high = (guess, high) if excess(guess) <= 0 else (low, guess)
+    return low
 
 
 def _distributor(tx: Any, params: optax.Params, axis_name: str, workers: int) -> Distributor:
@@ -147,30 +186,3 @@ def _distributor(tx: Any, params: optax.Params, axis_name: str, workers: int) ->
     specs = jax.tree.unflatten(jax.tree.structure(params), map(_shards.spec, splits.values()))
     mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
     return dataclasses.replace(given, mesh=mesh, param_specs=specs)
-
-
-@dataclasses.dataclass
-class _Tracer:
-    distributor: Distributor
-    pieces: dict[tuple[int, ...], int]
-    branches: list[str] = dataclasses.field(default_factory=list)
-
-    def walk(self, jaxpr: core.Jaxpr, path: tuple[str, ...]) -> Iterator[Collective]:
-        axis, workers = self.distributor.axis_name, self.distributor.workers
-        devices = math.prod(self.distributor.inner_axes.values())
-        for equation in jaxpr.eqns:
-            inner = (*path, *_axis.branch_names(str(equation.source_info.name_stack)))
-            self.branches += ["/".join(inner)] if inner else []
-            kind = _KINDS.get(equation.primitive.name)
-            axes = equation.params.get("axes", equation.params.get("axis_name"))
-            if kind and axis in jax.tree.leaves(axes):
-                # Payloads are already one device's. A whole gradient is split like its parameter.
-                size = sum(
-                    _bytes(v.aval) * devices // self._shards_of(v.aval) for v in equation.invars
-                )
-                yield Collective(kind, (axis,), workers, size, "/".join(inner))
-            for called in core.jaxprs_in_params(equation.params):
-                yield from self.walk(called, inner)
-
-    def _shards_of(self, array: Any) -> int:
-        return 1 if array.dtype == "uint8" else self.pieces.get(array.shape, 1)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from demo_optax import _axis
+from demo_optax import _branches
 from demo_optax.analysis import _hlo
 from demo_optax.analysis.report import KINDS, Collective, Traffic
 
@@ -18,9 +18,9 @@ _MATMUL_CALL = r'custom_call_target="[^"]*(gemm|matmul|cudnn\$(?:conv|fmha))'
 def traffic(compiled: jax.stages.Compiled) -> Traffic:
     """Lists every collective that a compiled step really runs.
 
-    Branches are named "dense", "onebit", "local" and "sync" in the 1-bit optimizers, "update" in
-    `accumulate` and "finite" in `apply_if_all_finite`. Those of any other conditional that
-    communicates are "case0", "case1" and so on.
+    Branches are named "dense", "onebit", "local" and "sync" in the 1-bit optimizers, "local" and
+    "sync" in `local_steps`, "update" in `accumulate` and "finite" in `apply_if_all_finite`. Those
+    of any other conditional that communicates are "case0", "case1" and so on.
 
     Overlap is read from the compiler's schedule. On a CPU every collective blocks.
 
@@ -106,8 +106,8 @@ class _Reader:
         depth = sum(not part.startswith("case") for part in path)
         votes: collections.Counter[str] = collections.Counter()
         for instruction in self.computations[name].values():
-            scopes = _axis.branch_names(instruction.attribute(r'op_name="(.*?)"') or "")
-            votes.update(scopes[depth : depth + 1])
+            scopes = _branches.declared(instruction.attribute(r'op_name="(.*?)"') or "")
+            votes.update(branch.name for branch in scopes[depth : depth + 1])
         return max(votes, key=votes.__getitem__, default=None)
 
     def _axes(self, groups: list[list[int]]) -> tuple[str, ...]:

@@ -1,16 +1,17 @@
 """Compressing small leaves together, so that kernels and compile time do not grow with each."""
 
 import dataclasses
-import itertools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from demo_optax import _stacks, _xla
 from demo_optax.compression.tiling import Tiling
 
-# Joining leaves copies them, which only pays while they are small.
-_MOST_ENTRIES = 2**19
+# This bounds the temporary copy that joining makes.
+_MOST_ENTRIES = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Bucket:
 
     members: tuple[int, ...]
     tilings: tuple[Tiling, ...]
+    kind: Any
 
     @property
     def tiling(self) -> Tiling:
@@ -33,7 +35,7 @@ class Bucket:
         if len(self.members) == 1:
             return leaves[self.members[0]]
         pairs = zip(self.members, self.tilings, strict=True)
-        return jnp.concatenate([tiling.split(leaves[i]) for i, tiling in pairs])
+        return jnp.concatenate(_xla.unfused([tiling.split(leaves[i]) for i, tiling in pairs]))
 
     def split(self, joined: jax.Array) -> dict[int, jax.Array]:
         if len(self.members) == 1:
@@ -46,8 +48,8 @@ class Bucket:
         return jnp.concatenate([leaves[i].reshape(-1, leaves[i].shape[-1]) for i in self.members])
 
     def split_tiles(self, joined: jax.Array) -> dict[int, jax.Array]:
-        ends = list(itertools.accumulate(tiling.count for tiling in self.tilings))
-        parts = zip(self.members, self.tilings, jnp.split(joined, ends[:-1]), strict=True)
+        counts = [tiling.count for tiling in self.tilings]
+        parts = zip(self.members, self.tilings, _xla.cut(joined, counts), strict=True)
         return {i: part.reshape(*tiling.grid, tiling.entries) for i, tiling, part in parts}
 
 
@@ -57,7 +59,7 @@ def group(tilings: Sequence[Tiling], kinds: Sequence[Hashable]) -> list[Bucket]:
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for i, (tiling, kind) in enumerate(zip(tilings, kinds, strict=True)):
         entries = tiling.count * tiling.entries
-        if entries > _MOST_ENTRIES / 2:
+        if entries > _stacks.SMALL:
             groups.append([i])
         elif entries:
             members, used = filling.get((tiling.sides, kind), ([], _MOST_ENTRIES))
@@ -66,4 +68,6 @@ def group(tilings: Sequence[Tiling], kinds: Sequence[Hashable]) -> list[Bucket]:
                 groups.append(members)
             members.append(i)
             filling[tiling.sides, kind] = members, used + entries
-    return [Bucket(tuple(group), tuple(tilings[i] for i in group)) for group in groups]
+    return [
+        Bucket(tuple(group), tuple(tilings[i] for i in group), kinds[group[0]]) for group in groups
+    ]

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 
-from demo_optax import _trees
+from demo_optax import _xla
 
 
 def packed_size(count: int, bits: int) -> int:
@@ -37,16 +37,18 @@ def unpack(packed: jax.Array, bits: int, count: int) -> jax.Array:
     return functools.reduce(operator.or_, shifted).reshape(len(packed), -1)[:, :count]
 
 
-def unpack_bits(packed: jax.Array, counts: Sequence[int]) -> list[jax.Array]:
-    """`unpack` for several packs of single bits that lie side by side, as uint8."""
-    runs = (packed[:, None] >> jnp.arange(8, dtype=jnp.uint8)[None, :, None]) & 1
-    parts = _trees.unfused(split(runs, [packed_size(count, 1) for count in counts]))
-    return [p.reshape(len(packed), -1)[:, :count] for p, count in zip(parts, counts, strict=True)]
+def unpack_bits(packed: jax.Array, count: int) -> jax.Array:
+    """`unpack` for single bits in the last axis, as uint8."""
+    runs = packed[..., None, :]
+    runs = (
+        runs >> lax.broadcasted_iota(jnp.uint8, (1,) * (runs.ndim - 2) + (8, 1), runs.ndim - 2)
+    ) & 1
+    return _xla.unfused(runs).reshape(*packed.shape[:-1], -1)[..., :count]
 
 
 def split(rows: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     """Cuts the last axis into parts of the given sizes."""
-    return jnp.split(rows, np.cumsum(sizes)[:-1].tolist(), axis=-1)
+    return list(lax.split(rows, sizes, rows.ndim - 1)) if sizes else []
 
 
 def _by_width(shapes: Sequence[tuple[int, ...]], widths: Sequence[int]) -> dict[int, list[int]]:
@@ -63,7 +65,7 @@ def pack_fields(fields: Sequence[jax.Array], widths: Sequence[int]) -> jax.Array
         pack(jnp.concatenate([fields[i].reshape(1, -1) for i in members], axis=1), bits)[0]
         for bits, members in _by_width([field.shape for field in fields], widths).items()
     ]
-    return jnp.concatenate(parts)
+    return jnp.concatenate(parts) if parts else jnp.zeros(0, jnp.uint8)
 
 
 def unpack_fields(

@@ -18,6 +18,11 @@ def _from_bfloat16_code(code: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(code << 16, jnp.float32)
 
 
+def scale_count(bits: int) -> int:
+    """How many scales a tile needs."""
+    return int(bits < 16)
+
+
 def encode(values: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
     """Codes for [tiles, k] values, and for [tiles, 1] scales, or [tiles, 0] if none is needed."""
     no_scale = jnp.zeros((len(values), 0), jnp.uint32)

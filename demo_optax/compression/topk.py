@@ -1,4 +1,4 @@
-"""The exact largest magnitudes of each tile."""
+"""Choosing the entries of each tile that are sent. A NaN always is, so that it shows."""
 
 import functools
 import math
@@ -14,6 +14,19 @@ def take(tiles: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.take_along_axis(tiles, indices, axis=1, mode="promise_in_bounds")
 
 
+def _size(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x))
+
+
+def winners(tiles: jax.Array, k: int) -> jax.Array:
+    """Where in its group the largest magnitude lies. Group j of a row holds entries j, j + k, …"""
+    padded = jnp.pad(tiles, ((0, 0), (0, -tiles.shape[1] % k)))
+    sizes = _size(padded).reshape(len(tiles), -1, k)
+    places = lax.broadcasted_iota(jnp.int32, sizes.shape, 1)
+    # Two plain reductions vectorise, where argmax does not.
+    return jnp.where(sizes == sizes.max(axis=1, keepdims=True), places, sizes.shape[1]).min(axis=1)
+
+
 def largest(tiles: jax.Array, k: int) -> jax.Array:
     """Distinct indices of the k largest magnitudes in each row of [count, entries].
 
@@ -23,12 +36,12 @@ def largest(tiles: jax.Array, k: int) -> jax.Array:
     longest = min(_LONGEST_GROUP, math.isqrt(2 * entries // k))
     group_size = max(d for d in range(1, longest + 1) if entries % d == 0)
     if group_size < 4:
-        return lax.top_k(jnp.abs(tiles), k)[1]
+        return lax.top_k(_size(tiles), k)[1]
     # Groups are strided, so that their maxima are elementwise operations on contiguous slices.
     maxima = functools.reduce(jnp.maximum, map(jnp.abs, jnp.split(tiles, group_size, axis=1)))
-    best, groups = (x[:, None] for x in lax.top_k(maxima, k))
+    best, groups = (x[:, None] for x in lax.top_k(_size(maxima), k))
     members = groups + jnp.arange(0, entries, entries // group_size, dtype=jnp.int32)[None, :, None]
-    sizes = jnp.abs(take(tiles, members.reshape(count, -1))).reshape(members.shape)
+    sizes = _size(take(tiles, members.reshape(count, -1))).reshape(members.shape)
 
     # With each group's leader in front, the second search starts from nearly its answer.
     leaders = jnp.where(sizes == best, members, groups).max(axis=1, keepdims=True)

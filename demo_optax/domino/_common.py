@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from demo_optax import _axis, _checks, _trees
+from demo_optax import _axis, _checks, _compat, _trees
 
 
 def is_float(leaf: jax.Array) -> bool:
@@ -41,7 +41,7 @@ def fence(tree: Any, after: Any = ()) -> Any:
 
 def vary_together(x: jax.Array, w: jax.Array, *axis_names: str) -> tuple[jax.Array, jax.Array]:
     """Casts once, before tiling: each cast is an all-reduce in the backward pass."""
-    axes = _axis.varying_axes(x) | _axis.varying_axes(w) | set(axis_names)
+    axes = _compat.varying_axes(x) | _compat.varying_axes(w) | set(axis_names)
     return _axis.vary((x, w), *sorted(axes))
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from demo_optax import _axis
+from demo_optax import _axis, _compat
 from demo_optax.domino import _common
 
 Matmul = Callable[[jax.Array, jax.Array], jax.Array]
@@ -109,7 +109,11 @@ def column_parallel_matmul(
     matmul = functools.partial(
         jnp.matmul, precision=precision, preferred_element_type=preferred_element_type
     )
-    if row_tiles == 1 or not _axis.tracks_variance(axis_name) or axis_name in _axis.varying_axes(x):
+    if (
+        row_tiles == 1
+        or not _axis.tracks_variance(axis_name)
+        or axis_name in _compat.varying_axes(x)
+    ):
         return matmul(x, w)
 
     @jax.custom_vjp
@@ -125,6 +129,6 @@ def column_parallel_matmul(
         return jnp.concatenate(sums).astype(x.dtype), w_grad.astype(w.dtype)
 
     product.defvjp(lambda x, w: (matmul(x, w), (x, w)), backward)
-    rows = _axis.vary(rows, *sorted(_axis.varying_axes(w) - {axis_name}))
-    w = _axis.vary(w, axis_name, *sorted(_axis.varying_axes(rows)))
+    rows = _axis.vary(rows, *sorted(_compat.varying_axes(w) - {axis_name}))
+    w = _axis.vary(w, axis_name, *sorted(_compat.varying_axes(rows)))
     return product(rows, w).reshape(*x.shape[:-1], w.shape[1])

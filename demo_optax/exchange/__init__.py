@@ -1,1 +1,24 @@
-"""Compressed averages across workers."""
+"""Averages across workers, as pure stages between which a driver moves the payloads."""
+
+from demo_optax._shards import Layout, Split
+from demo_optax.exchange.protocol import Exchange, Round
+
+# isort: split
+from demo_optax.exchange.dense import Dense
+from demo_optax.exchange.low_rank import LowRank, LowRankState
+from demo_optax.exchange.onebit import OneBit, OneBitErrors
+from demo_optax.exchange.sparse import ScaleByDemoState, Sparse
+
+__all__ = [
+    "Exchange",
+    "Layout",
+    "Split",
+    "Round",
+    "Dense",
+    "Sparse",
+    "OneBit",
+    "LowRank",
+    "ScaleByDemoState",
+    "OneBitErrors",
+    "LowRankState",
+]

@@ -1,31 +1,27 @@
-"""The 1-bit average, with error feedback on the workers and on the servers.
+"""The 1-bit average, with error feedback on the workers and on the servers."""
 
-Leaves are joined into buffers, each with one scale. Worker j serves segment j of every buffer:
-an all-to-all brings it everyone's signs for that segment, and an all-gather spreads the signs of
-their mean.
-"""
-
+import dataclasses
 import functools
-import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import lax
 
-from demo_optax import _axis, _layout, _shards, _trees
+from demo_optax import _record, _trees, hooks
+from demo_optax._shards import Layout
 from demo_optax.compression import packing
-
-_SCALE_BYTES = 4
+from demo_optax.exchange import _buffers, _relayout
+from demo_optax.exchange._buffers import Buffer, segment_length, unsent
+from demo_optax.exchange.protocol import Exchange, Leaves, Round
 
 
 class OneBitErrors(NamedTuple):
     """What the 1-bit exchange has not delivered yet.
 
-    An error is stored as the value that was quantised, and its scale: see `unsent`. Subtracting
-    at the next exchange saves a pass over the model and a temporary copy of it.
+    An error is stored as the value that was quantised, and its scale. Subtracting at the next
+    exchange saves a pass over the model and a temporary copy of it.
 
     Attributes:
         worker: What this worker last quantised, shaped like the parameters.
@@ -40,82 +36,142 @@ class OneBitErrors(NamedTuple):
     server: optax.Updates
     scales: optax.Updates
     position: jax.Array
-    layout: _layout.Record
-
-
-class _Leaf(NamedTuple):
-    """One device's part of a leaf, on its way through the exchange."""
-
-    value: jax.Array
-    worker: jax.Array
-    server: jax.Array
-    scales: jax.Array
+    layout: _record.Record
 
 
 class _Signs(NamedTuple):
-    """Rows of quantised values: [rows, length] bits, and [rows, 1] scales."""
+    """Quantised segments: [..., 1] scales, and [..., bytes] with a bit for each entry."""
 
-    positive: jax.Array
     scale: jax.Array
+    bits: jax.Array
 
-    def values(self) -> jax.Array:
-        return jnp.where(self.positive == 1, self.scale, -self.scale)
+    @classmethod
+    def of(cls, owed: Leaves, scale: jax.Array, buffer: Buffer, count: int, length: int) -> Any:
+        """As [count, rows, ...], for `count` segments of each of the buffer's rows."""
+        positive = buffer.join([(part >= 0).astype(jnp.uint8) for part in owed])
+        bits = packing.pack(_buffers.fit(positive, count * length).reshape(-1, length), 1)
+        bits = bits.reshape(buffer.rows, count, -1).swapaxes(0, 1)
+        return cls(jnp.broadcast_to(scale, (count, *scale.shape)), bits)
 
-
-def unsent(value: Any, scale: Any) -> Any:
-    """The error of quantising `value`. It takes NumPy arrays too."""
-    return value - scale * (2 * (value >= 0).astype(value.dtype) - 1)
-
-
-def worker_error(value: Any, scales: Any) -> Any:
-    """A leaf's error, from its `worker` and its `scales`, with or without a worker axis."""
-    pieces = scales.shape[:-1]
-    blocks = [n for size, p in zip(value.shape, pieces, strict=True) for n in (p, size // p)]
-    scale = scales[..., 0].reshape([n for p in pieces for n in (p, 1)])
-    return unsent(value.reshape(blocks), scale).reshape(value.shape)
+    def values(self, length: int) -> jax.Array:
+        return jnp.where(packing.unpack_bits(self.bits, length) == 1, self.scale, -self.scale)
 
 
-def server_error(value: Any, scales: Any) -> Any:
-    """The same from its `server`, where padding is zero."""
-    return unsent(value, scales[..., 1:]) * (value != 0).astype(value.dtype)
+@dataclasses.dataclass(frozen=True)
+class OneBit(Exchange):
+    """Signs, scaled to the root mean square of what they stand for.
+
+    Leaves are joined into buffers, each with one scale. Worker j serves segment j of every buffer:
+    a scatter brings it everyone's signs for that segment, and a gather spreads the signs of their
+    mean. So the download does not grow with the workers.
+
+    Args:
+        fused: Whether leaves that are sharded alike share a buffer. Otherwise each has its own.
+
+    References:
+        Tang et al., 1-bit Adam, https://arxiv.org/abs/2102.02888
+    """
+
+    fused: bool = False
+
+    moves = ("scatter", "gather")
+
+    def init(self, params: Leaves, layout: Layout) -> OneBitErrors:
+        def per_leaf(split: Any, length: int) -> jax.Array:
+            return jnp.zeros((*_buffers.leading(split), length), jnp.float32)
+
+        entries = [_buffers.entries(split) for split in layout.splits]
+        lengths = [segment_length(count, layout.workers) for count in entries]
+        return OneBitErrors(
+            worker=optax.tree.zeros_like(params, jnp.float32),
+            server=list(map(per_leaf, layout.splits, lengths)),
+            scales=[per_leaf(split, 2) for split in layout.splits],
+            position=jnp.zeros((), jnp.int32),
+            layout=_record.make(_buffers.describe(layout, self.fused)),
+        )
+
+    def send(self, tree: Leaves, state: Any, layout: Layout, round: Round) -> tuple[Any, Any]:
+        worker, scales, payload = list(state.worker), list(state.scales), []
+        for at, buffer in _buffers.group(layout, self.fused):
+            parts = ([x[i] for i in at] for x in (tree, worker, scales))
+            signs, *new = _send(*parts, buffer=buffer, workers=layout.workers)
+            payload.append(signs)
+            for i, owed, scale in zip(at, *new, strict=True):
+                worker[i], scales[i] = owed, scale
+        return payload, state._replace(worker=worker, scales=scales)
+
+    def relay(
+        self, i: int, inbox: Any, state: Any, layout: Layout, round: Round
+    ) -> tuple[Any, Any]:
+        server, scales, payload = list(state.server), list(state.scales), []
+        for (at, buffer), signs in zip(_buffers.group(layout, self.fused), inbox, strict=True):
+            parts = ([x[i] for i in at] for x in (server, scales))
+            reply, *new = _serve(signs, *parts, round.position, buffer=buffer)
+            payload.append(reply)
+            for i, owed, scale in zip(at, *new, strict=True):
+                server[i], scales[i] = owed, scale
+        position = round.position if payload else state.position
+        return payload, state._replace(server=server, scales=scales, position=position)
+
+    def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
+        means: dict[int, jax.Array] = {}
+        for (at, buffer), signs in zip(_buffers.group(layout, self.fused), inbox, strict=True):
+            means.update(zip(at, _receive(signs, buffer=buffer), strict=True))
+        shapes = enumerate(split.shard_shape for split in layout.splits)
+        return [means[i].reshape(s) if i in means else jnp.zeros(s, "f4") for i, s in shapes], state
 
 
-def segment_length(entries: int, workers: int) -> int:
-    return -(-entries // workers)
-
-
-def _lay_out(tree: Any, workers: int, fused: bool) -> tuple[list[_shards.Split], dict[str, Any]]:
-    splits = _shards.splits(tree)
-    buffers: dict[Any, list[int]] = {}
-    for i, split in enumerate(splits):
-        if math.prod(split.shape):
-            # A replicated leaf beside a sharded one would get another scale on each shard.
-            buffers.setdefault(frozenset(sum(split.axes, ())) if fused else i, []).append(i)
-    # The mesh axes say which shards of a buffer's leaves lie on the same device.
-    leaves = [(split.shape, split.pieces, split.axes) for split in splits]
-    layout = {"workers": workers, "buffers": list(buffers.values()), "leaves": leaves}
-    return splits, layout | {"mesh": _shards.sizes({a for s in splits for a in sum(s.axes, ())})}
-
-
-def init(params: optax.Params, axis_name: _axis.AxisName, fused: bool = False) -> OneBitErrors:
-    workers = _shards.worker_count(axis_name)
-    splits, layout = _lay_out(params, workers, fused)
-    server = [
-        jnp.zeros((*split.pieces, segment_length(math.prod(split.shard_shape), workers)), "float32")
-        for split in splits
+def _owed(values: Leaves, last: Leaves, scales: Leaves, which: int) -> Leaves:
+    """The values plus the last error, with a row for each leaf."""
+    return [
+        value.reshape(len(s), -1) + unsent(old.reshape(len(s), -1), s[:, which, None])
+        for value, old, scale in zip(values, last, scales, strict=True)
+        for s in [scale.reshape(-1, 2)]
     ]
-    return OneBitErrors(
-        worker=_trees.float32_zeros(params),
-        server=_trees.refill(params, server),
-        scales=_trees.refill(params, [jnp.zeros((*s.pieces, 2), jnp.float32) for s in splits]),
-        position=jnp.zeros((), jnp.int32),
-        layout=_layout.record(layout),
+
+
+def _rms(owed: Leaves, entries: Any, buffer: Buffer) -> jax.Array:
+    sums = sum(jnp.sum(part.reshape(buffer.rows, -1) ** 2, axis=1, keepdims=True) for part in owed)
+    return jnp.sqrt(sums / jnp.maximum(entries, 1.0))
+
+
+def _stored(owed: Leaves, last: Leaves, scales: Leaves, which: int, scale: jax.Array) -> Any:
+    chosen = np.arange(2)[None] == which
+    return (
+        [new.reshape(old.shape) for new, old in zip(owed, last, strict=True)],
+        [jnp.where(chosen, scale, old.reshape(-1, 2)).reshape(old.shape) for old in scales],
     )
 
 
-def localize(errors: OneBitErrors, axis_name: _axis.AxisName) -> OneBitErrors:
-    """Types the errors as an exchange returns them, so that a branch may pass them through."""
-    return OneBitErrors._make((*_axis.vary(tuple(errors[:-1]), axis_name), errors.layout))
+@functools.partial(jax.jit, static_argnames=("buffer", "workers"))
+def _send(values: Leaves, last: Leaves, scales: Leaves, *, buffer: Buffer, workers: int) -> Any:
+    owed = _owed(values, last, scales, 0)
+    scale = _rms(owed, float(buffer.entries), buffer)
+    signs = _Signs.of(owed, scale, buffer, workers, segment_length(buffer.entries, workers))
+    return signs, *_stored(owed, last, scales, 0, scale)
+
+
+@functools.partial(jax.jit, static_argnames="buffer")
+def _serve(inbox: _Signs, last: Leaves, scales: Leaves, position: Any, *, buffer: Buffer) -> Any:
+    workers = len(inbox.bits)
+    length, widths = segment_length(buffer.entries, workers), [x.shape[-1] for x in last]
+    owed = _owed(buffer.cut(inbox.values(length).mean(axis=0), widths), last, scales, 1)
+    # A segment may end in padding, which never counts in a scale or an error.
+    real = np.clip(buffer.entries - length * np.arange(workers), 0, length)
+    if doubtful := buffer.length(widths) - real.min():
+        tail = jnp.arange(doubtful) < jnp.asarray(real - real.min(), jnp.int32)[position]
+        mask = jnp.pad(tail, (int(real.min()), 0), constant_values=True)[None]
+        owed = list(map(jnp.where, buffer.cut(mask, widths), owed, [0] * len(owed)))
+    scale = _rms(owed, jnp.asarray(real.astype(np.float32))[position], buffer)
+    reply = jax.tree.map(lambda x: x[0], _Signs.of(owed, scale, buffer, 1, length))
+    return reply, *_stored(owed, last, scales, 1, scale)
+
+
+@functools.partial(jax.jit, static_argnames="buffer")
+def _receive(inbox: _Signs, *, buffer: Buffer) -> Leaves:
+    by_row = jax.tree.map(lambda x: x.swapaxes(0, 1), inbox)
+    values = by_row.values(segment_length(buffer.entries, len(inbox.bits)))
+    return buffer.cut(values.reshape(buffer.rows, -1), buffer.widths)
 
 
 def forget(errors: OneBitErrors, condition: jax.Array) -> OneBitErrors:
@@ -124,119 +180,27 @@ def forget(errors: OneBitErrors, condition: jax.Array) -> OneBitErrors:
     return OneBitErrors._make((*arrays, *errors[3:]))
 
 
-def mean(
-    tree: optax.Updates, errors: OneBitErrors, axis_name: _axis.AxisName, fused: bool = False
-) -> tuple[optax.Updates, OneBitErrors]:
-    """Averages a float32 tree. With `fused`, leaves share a scale instead of having their own."""
-    workers = _axis.size(axis_name)
-    splits, layout = _lay_out(tree, workers, fused)
-    _layout.check(errors.layout, layout, "worker count or sharding")
-    buffers = layout["buffers"]
-    if not buffers:
-        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.float32), tree), errors
-    position = _axis.index(axis_name)
-
-    def exchange(leaves: list[_Leaf], position: jax.Array) -> tuple[list[_Leaf], None]:
-        sent = [_send([leaves[i] for i in members], workers=workers) for members in buffers]
-        groups, messages = zip(*sent, strict=True)
-        lengths = [message.positive.shape[1] for message in messages]
-        messages = _read(_axis.all_to_all(_write(messages), axis_name), lengths)
-
-        served = map(_serve, groups, messages, [position] * len(groups))
-        groups, replies = zip(*served, strict=True)
-        replies = _read(_axis.all_gather(_write(replies)[0], axis_name), lengths)
-        groups = tuple(map(_receive, groups, replies))
-
-        done = dict(zip(sum(buffers, []), sum(groups, []), strict=True))
-        outputs = [
-            done[i] if i in done else leaf._replace(value=jnp.zeros(leaf.value.shape, jnp.float32))
-            for i, leaf in enumerate(leaves)
-        ]
-        return outputs, None
-
-    trees = (tree, errors.worker, errors.server, errors.scales)
-    with jax.named_scope("onebit_exchange"):
-        inputs = list(map(_Leaf, *map(jax.tree.leaves, trees)))
-        outputs, _ = _shards.per_shard(exchange, splits, inputs, position)
-    means, worker, server, scales = map(_trees.refill, trees, zip(*outputs, strict=True))
-    return means, OneBitErrors(worker, server, scales, position, errors.layout)
+@hooks.metrics.register(OneBitErrors)
+def _metrics(errors: OneBitErrors) -> dict[str, jax.Array]:
+    worker = jax.tree.map(_buffers.worker_error, errors.worker, errors.scales)
+    server = jax.tree.map(_buffers.server_error, errors.server, errors.scales)
+    return {
+        "onebit/worker_error_norm": jnp.sqrt(_trees.squared_norm(worker) / errors.position.size),
+        "onebit/server_error_norm": jnp.sqrt(_trees.squared_norm(server)),
+    }
 
 
-def _join(arrays: Sequence[jax.Array]) -> jax.Array:
-    if len(arrays) == 1:
-        return arrays[0].ravel()
-    return _trees.unfused(jnp.concatenate([array.ravel() for array in _trees.unfused(arrays)]))
-
-
-def _cut(flat: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
-    """Undoes `_join`, dropping or adding zeros at the end as the shapes require."""
-    sizes = [math.prod(shape) for shape in shapes]
-    flat = jnp.pad(flat[: sum(sizes)], (0, max(0, sum(sizes) - len(flat))))
-    parts = packing.split(flat[None], sizes)
-    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def _rms(parts: Sequence[jax.Array], entries: Any) -> jax.Array:
-    return jnp.sqrt(sum(jnp.sum(part**2) for part in parts) / jnp.maximum(entries, 1.0))
-
-
-def _set_scale(scales: jax.Array, which: int, scale: jax.Array) -> jax.Array:
-    return jnp.where(jnp.arange(2).reshape(scales.shape) == which, scale, scales)
-
-
-def _write(buffers: Sequence[_Signs]) -> jax.Array:
-    """A row of bytes for each row of signs: every buffer's scale, then every buffer's bits."""
-    scales = jnp.concatenate([buffer.scale for buffer in buffers], axis=1)
-    header = lax.bitcast_convert_type(scales, jnp.uint8).reshape(len(scales), -1)
-    return jnp.concatenate([header, *(packing.pack(b.positive, 1) for b in buffers)], axis=1)
-
-
-def _read(rows: jax.Array, lengths: Sequence[int]) -> tuple[_Signs, ...]:
-    header, packed = jnp.split(_trees.unfused(rows), [_SCALE_BYTES * len(lengths)], axis=1)
-    scales = lax.bitcast_convert_type(header.reshape(len(rows), -1, _SCALE_BYTES), jnp.float32)
-    positive = packing.unpack_bits(packed, lengths)
-    return tuple(map(_Signs, positive, jnp.split(scales, len(lengths), axis=1)))
-
-
-def _quantize(owed: Sequence[jax.Array], scale: jax.Array, rows: int, length: int) -> _Signs:
-    positive = _join([(part >= 0).astype(jnp.uint8) for part in owed])
-    return _Signs(_cut(positive, [(rows, length)])[0], jnp.broadcast_to(scale, (rows, 1)))
-
-
-@functools.partial(jax.jit, static_argnames="workers")
-def _send(leaves: list[_Leaf], *, workers: int) -> tuple[list[_Leaf], _Signs]:
-    old_scale = leaves[0].scales.ravel()[0]
-    owed = [leaf.value + unsent(leaf.worker, old_scale) for leaf in leaves]
-    entries = sum(part.size for part in owed)
-    scale = _rms(owed, float(entries))
-    leaves = [
-        leaf._replace(worker=part, scales=_set_scale(leaf.scales, 0, scale))
-        for leaf, part in zip(leaves, owed, strict=True)
-    ]
-    return leaves, _quantize(owed, scale, workers, segment_length(entries, workers))
-
-
-@jax.jit
-def _serve(leaves: list[_Leaf], message: _Signs, position: jax.Array) -> tuple[list[_Leaf], _Signs]:
-    (workers, length), entries = message.positive.shape, sum(leaf.value.size for leaf in leaves)
-    shapes, old_scale = [leaf.server.shape for leaf in leaves], leaves[0].scales.ravel()[1]
-    means = _cut(message.values().mean(axis=0), shapes)
-    owed = [mean + unsent(leaf.server, old_scale) for mean, leaf in zip(means, leaves, strict=True)]
-    # A segment may end in padding, which never counts in a scale or an error.
-    real_lengths = [min(length, max(0, entries - j * length)) for j in range(workers)]
-    real_length = jnp.array(real_lengths, jnp.int32)[position]
-    if any(leaf.value.size % workers for leaf in leaves):
-        real = jnp.arange(sum(part.size for part in owed), dtype=jnp.int32) < real_length
-        owed = list(map(jnp.where, _cut(real, shapes), owed, [0] * len(owed)))
-    scale = _rms(owed, real_length.astype(jnp.float32))
-    leaves = [
-        leaf._replace(server=part, scales=_set_scale(leaf.scales, 1, scale))
-        for leaf, part in zip(leaves, owed, strict=True)
-    ]
-    return leaves, _quantize(owed, scale, 1, length)
-
-
-@jax.jit
-def _receive(leaves: list[_Leaf], reply: _Signs) -> list[_Leaf]:
-    means = _cut(reply.values().ravel(), [leaf.value.shape for leaf in leaves])
-    return [leaf._replace(value=value) for leaf, value in zip(leaves, means, strict=True)]
+@hooks.resize.register(OneBitErrors)
+def _resize(fresh: OneBitErrors, old: OneBitErrors) -> OneBitErrors:
+    before, after = _record.read(old.layout), _record.read(fresh.layout)
+    if before == after:
+        return old
+    shapes = ([leaf[0] for leaf in layout["leaves"]] for layout in (before, after))
+    _relayout.check_shapes("worker", fresh.worker, *shapes)
+    by_worker = (jax.tree.leaves(old[i]) for i in range(3))
+    worker, server, scales = ([x if old.position.ndim else x[None] for x in xs] for xs in by_worker)
+    owed = _relayout.onebit_owed(worker, server, scales, before)
+    # With the fresh scales of zero, the stored value is the error itself.
+    owed = [np.broadcast_to(x, old.position.shape + x.shape) for x in owed]
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), (fresh.server, fresh.scales))
+    return fresh._replace(worker=_trees.refill(old.worker, owed), server=zeros[0], scales=zeros[1])

@@ -1,121 +1,210 @@
-"""The sparse average: each worker's largest coefficients, in one packed all-gather."""
+"""DeMo's average: the largest coefficients of each worker's momentum, in one packed gather."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+import optax
 
-from demo_optax import _axis
-from demo_optax.compression import bases, packing, quantize, slabs, topk
-from demo_optax.compression.tiling import Tiling
-
-# Beyond this many coefficients a tile, outer products cost more than a dense inverse transform.
-_MOST_OUTER_PRODUCTS = 32
-
-
-class Message(NamedTuple):
-    """What a worker says about one leaf, as unsigned codes with a row for each tile."""
-
-    indices: jax.Array
-    values: jax.Array
-    scales: jax.Array
+from demo_optax import _checks, _record, _trees, hooks
+from demo_optax._shards import Layout
+from demo_optax.compression import bases, buckets, coefficients, quantize, slabs
+from demo_optax.compression.coefficients import Code, Message
+from demo_optax.compression.tiling import ChunkSize, Tiling, choose
+from demo_optax.exchange import _relayout
+from demo_optax.exchange.protocol import Exchange, Leaves, Round
 
 
-def select(coefficients: jax.Array, top_k: int, value_bits: int) -> tuple[Message, jax.Array]:
-    """The message for [count, entries] coefficients, and the exact values that it stands for."""
-    indices = topk.largest(coefficients, min(top_k, coefficients.shape[1]))
-    values = topk.take(coefficients, indices)
-    return Message(indices.astype(jnp.uint32), *quantize.encode(values, value_bits)), values
+class ScaleByDemoState(NamedTuple):
+    """State of `Sparse`, and so of `scale_by_demo`.
+
+    Attributes:
+        count: The number of updates so far.
+        residual: This worker's momentum M. Each leaf has shape (*grid of tiles, entries a tile),
+            and holds DCT coefficients if the basis is the DCT, else the tiles themselves.
+        energy: Sums of squares of the coefficients last kept, before and after the subtraction.
+        layout: How `residual` is tiled and sharded.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    residual: optax.Updates
+    energy: jax.Array
+    layout: _record.Record
 
 
-def read(message: Message, value_bits: int) -> tuple[jax.Array, jax.Array]:
-    """The indices and values that a receiver sees."""
-    values = quantize.decode(message.values, message.scales, value_bits)
-    return message.indices.astype(jnp.int32), values
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sparse(Exchange):
+    """The exchange of `scale_by_demo`, which describes it and its arguments."""
+
+    decay: jax.typing.ArrayLike = 0.999
+    top_k: int = 32
+    chunk_size: ChunkSize = 64
+    alpha: jax.typing.ArrayLike = 1.0
+    basis: str = "dct"
+    value_bits: int = 16
+    average: str = "senders"
+    seed: int = 0
+    selection: str = "largest"
+
+    moves = ("gather",)
+    _takes_sign = False
+
+    def __post_init__(self) -> None:
+        _checks.number("decay", self.decay, 0, 1, "[]")
+        _checks.number("alpha", self.alpha, 0, 1, "[]")
+        _checks.size("top_k", self.top_k)
+        if not callable(self.chunk_size):
+            _checks.size("chunk_size", self.chunk_size)
+        _checks.choice("basis", self.basis, bases.NAMES)
+        _checks.choice("value_bits", self.value_bits, quantize.VALUE_BITS)
+        _checks.choice("average", self.average, ("senders", "workers"))
+        _checks.integer("seed", self.seed, minimum=0)
+        _checks.number("seed", self.seed, 0, 2**32)
+        _checks.choice("selection", self.selection, ("largest", "groups"))
+
+    def _tilings(self, layout: Layout) -> list[Tiling]:
+        return [choose(s.shape, s.shard_shape, self.chunk_size) for s in layout.splits]
+
+    def _buckets(self, layout: Layout, count: jax.Array) -> list[tuple[Any, Code, bases.Basis]]:
+        shardings = [frozenset(sum(split.axes, ())) for split in layout.splits]
+        groups = buckets.group(self._tilings(layout), shardings)
+        codes = [
+            Code(entries, min(self.top_k, entries), self.value_bits, self.selection == "groups")
+            for entries in (group.tiling.entries for group in groups)
+        ]
+        seed = jnp.asarray(self.seed, jnp.uint32)
+        matrices = bases.make(self.basis, (group.tiling.sides for group in groups), seed, count)
+        return list(zip(groups, codes, matrices, strict=True))
+
+    def init(self, params: Leaves, layout: Layout) -> ScaleByDemoState:
+        tilings = self._tilings(layout)
+        pairs = zip(layout.splits, tilings, strict=True)
+        record = {
+            "domain": "dct" if self.basis == "dct" else "identity",
+            "leaves": [(split.pieces, t.shape, t.tile, t.sides) for split, t in pairs],
+        }
+        return ScaleByDemoState(
+            count=jnp.zeros((), jnp.int32),
+            residual=[jnp.zeros((*t.grid, t.entries), jnp.float32) for t in tilings],
+            energy=jnp.zeros(2, jnp.float32),
+            layout=_record.make(record),
+        )
+
+    def send(self, tree: Leaves, state: Any, layout: Layout, round: Round) -> tuple[Any, Any]:
+        residual, messages, codes = dict(enumerate(state.residual)), [], []
+        energies: dict[frozenset[str], tuple[Any, jax.Array]] = {}
+        for bucket, code, basis in self._buckets(layout, state.count):
+            left, message, energy = _encode(
+                bucket.join(tree),
+                bucket.join_tiles(state.residual),
+                basis,
+                *_trees.float32((self.decay, self.alpha)),
+                tiling=bucket.tiling,
+                code=code,
+                fixed_basis=self.basis != "random",
+            )
+            residual |= bucket.split_tiles(left)
+            messages.append(message)
+            codes.append(code)
+            split, total = energies.get(bucket.kind, (layout.splits[bucket.members[0]], 0))
+            energies[bucket.kind] = split, total + energy
+        energy = sum((split.total(x) for split, x in energies.values()), jnp.zeros(2, jnp.float32))
+        with jax.named_scope("demo_exchange"):
+            payload = coefficients.pack(messages, codes)
+        return payload, state._replace(residual=list(residual.values()), energy=energy)
+
+    def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
+        found = self._buckets(layout, state.count)
+        with jax.named_scope("demo_exchange"):
+            received = coefficients.unpack(inbox, [(b.tiling.count, code) for b, code, _ in found])
+        means: dict[int, jax.Array] = {}
+        rule = {"by_senders": self.average == "senders", "sign": self._takes_sign}
+        for (bucket, code, basis), messages in zip(found, received, strict=True):
+            with jax.named_scope("demo_decode"):
+                indices, values = code.read(messages)
+                mean = coefficients.mean(
+                    indices, values, round.weights, basis, bucket.tiling, **rule
+                )
+                means |= bucket.split(mean)
+        # Empty leaves are in no bucket.
+        shapes = enumerate(split.shard_shape for split in layout.splits)
+        leaves = [means[i] if i in means else jnp.zeros(shape, jnp.float32) for i, shape in shapes]
+        return leaves, state._replace(count=optax.safe_increment(state.count))
 
 
-def add_at(tiles: jax.Array, indices: jax.Array, values: jax.typing.ArrayLike) -> jax.Array:
-    """Adds one worker's values. Its indices are distinct, so even a GPU is deterministic."""
-    rows = jnp.arange(len(tiles))[:, None]
-    return tiles.at[rows, indices].add(values, unique_indices=True, mode="promise_in_bounds")
+class SparseSign(Sparse):
+    """Gives the sign of the mean, and never holds the mean itself in memory."""
+
+    _takes_sign = True
 
 
-def all_gather(
-    messages: Sequence[Message],
-    tilings: Sequence[Tiling],
-    value_bits: int,
-    axis_name: _axis.AxisName,
-) -> list[Message]:
-    """Every worker's messages, with a leading worker axis."""
-    fields = [field for message in messages for field in message]
-    widths = [
-        bits
-        for tiling in tilings
-        for bits in ((tiling.entries - 1).bit_length(), value_bits, quantize.SCALE_BITS)
-    ]
-    received = _axis.all_gather(packing.pack_fields(fields, widths), axis_name)
-    fields = packing.unpack_fields(received, [field.shape for field in fields], widths)
-    return [Message(*fields[start : start + 3]) for start in range(0, len(fields), 3)]
+_NUMBERS = ["decay", "alpha", "seed"]
+_SETTINGS = [field.name for field in dataclasses.fields(Sparse) if field.name not in _NUMBERS]
+for _class in (Sparse, SparseSign):
+    jax.tree_util.register_dataclass(_class, _NUMBERS, _SETTINGS)
 
 
-@functools.partial(jax.jit, static_argnames=("tiling", "value_bits", "average", "sign"))
-def decode(
-    messages: Message,
+@functools.partial(jax.jit, static_argnames=("tiling", "code", "fixed_basis"))
+def _encode(
+    grad: jax.Array,
+    residual: jax.Array,
     basis: bases.Basis,
+    decay: jax.Array,
+    alpha: jax.Array,
     *,
     tiling: Tiling,
-    value_bits: int,
-    average: str,
-    sign: bool,
-) -> jax.Array:
-    """Averages all workers' messages for one array, projects back, and may take the sign."""
-    indices, values = read(messages, value_bits)
+    code: Code,
+    fixed_basis: bool,
+) -> tuple[jax.Array, Message, jax.Array]:
+    """One bucket's new residual, its message, and the energy of the kept coefficients."""
 
-    def mean(part: Tiling, indices: jax.Array, values: jax.Array) -> jax.Array:
-        return _mean(indices, values, basis, part.entries, average)
+    def accumulate_and_select(old: jax.Array, tiles: jax.Array) -> tuple[jax.Array, Any]:
+        with jax.named_scope("demo_transform"):
+            if fixed_basis:
+                # The transform is linear, so M can stay in the transform domain.
+                momentum = decay * old + bases.forward(tiles, basis)
+            else:
+                momentum = bases.forward(decay * old + tiles, basis)
+        with jax.named_scope("demo_select"):
+            return momentum, code.write(momentum)
 
-    def whole() -> jax.Array:
-        result = tiling.join(mean(tiling, indices, values))
-        return jnp.sign(result) if sign else result
-
-    def sliced(slab: Tiling, count: int) -> jax.Array:
-        def one(inputs: list[jax.Array]) -> jax.Array:
-            tiles = mean(slab, *inputs)
-            return slab.join(quantize.sign_code(tiles) if sign else tiles)
-
-        by_slab = [x.reshape(len(x), count, slab.count, -1) for x in (indices, values)]
-        rows = lax.map(one, [x.swapaxes(0, 1) for x in by_slab])
-        result = tiling.crop(rows.reshape(tiling.padded))
-        return quantize.from_sign_code(result) if sign else result
-
-    return slabs.dispatch(tiling, whole, sliced)
+    momentum, (message, kept) = slabs.update(accumulate_and_select, tiling, residual, grad)
+    with jax.named_scope("demo_subtract"):
+        indices, sent = code.read(message)
+        momentum = coefficients.add_at(momentum, indices, -alpha * sent)
+    energy = jnp.stack([jnp.sum(kept**2), jnp.sum((kept - alpha * sent) ** 2)])
+    return momentum if fixed_basis else bases.inverse(momentum, basis), message, energy
 
 
-def _mean(
-    indices: jax.Array, values: jax.Array, basis: bases.Basis, entries: int, average: str
-) -> jax.Array:
-    """From [workers, count, k] coefficients to [count, entries] tiles."""
-    workers, count, k = indices.shape
-    by_senders = average == "senders" and workers > 1
+@hooks.metrics.register(ScaleByDemoState)
+def _metrics(state: ScaleByDemoState) -> dict[str, jax.Array]:
+    residual = _trees.squared_norm(state.residual)
+    kept, left = jnp.sum(state.energy[..., 0]), jnp.sum(state.energy[..., 1])
+    before = residual - left + kept
+    return {
+        "demo/energy_sent": kept / jnp.where(before > 0, before, 1),
+        "demo/residual_norm": jnp.sqrt(residual / state.energy[..., 0].size),
+    }
 
-    if basis and len(basis) == 2 and workers * k <= _MOST_OUTER_PRODUCTS:
-        indices, values = (x.swapaxes(0, 1).reshape(count, -1) for x in (indices, values))
-        same = indices[:, :, None] == indices[:, None, :]
-        divisor = same.sum(axis=2, dtype=jnp.float32) if by_senders else workers
-        return bases.inverse_sparse(values / divisor, indices, basis)
 
-    def scatter(addends: jax.Array) -> jax.Array:
-        # One worker after another: a fixed order of additions, and one dense buffer for all.
-        first = add_at(jnp.zeros((count, entries), jnp.float32), indices[0], addends[0])
-        rest = (indices[1:], addends[1:])
-        return lax.scan(lambda total, one: (add_at(total, *one), None), first, rest)[0]
+@hooks.resize.register(ScaleByDemoState)
+def _resize(fresh: ScaleByDemoState, old: ScaleByDemoState) -> ScaleByDemoState:
+    before, after = _record.read(old.layout), _record.read(fresh.layout)
+    if before == after:
+        return old
+    shapes = (list(map(_relayout.demo_shape, layout["leaves"])) for layout in (before, after))
+    _relayout.check_shapes("residual", fresh.residual, *shapes)
+    workers = old.energy.shape[:-1]
 
-    if by_senders:
-        senders = scatter(jnp.ones_like(values))
-        return bases.inverse(
-            scatter(values / jax.vmap(topk.take, (None, 0))(senders, indices)), basis
-        )
-    return bases.inverse(scatter(values / workers), basis)
+    def retile(residual: np.ndarray, source: Any, target: Any) -> np.ndarray:
+        rows = residual if workers else residual[None]
+        rows = rows if workers == fresh.energy.shape[:-1] else rows.mean(axis=0, keepdims=True)
+        dense = (_relayout.demo_to_dense(row, source, before["domain"]) for row in rows)
+        rows = np.stack([_relayout.demo_from_dense(x, target, after["domain"]) for x in dense])
+        return np.broadcast_to(rows, workers + rows.shape[1:]) if workers else rows[0]
+
+    retiled = map(retile, jax.tree.leaves(old.residual), before["leaves"], after["leaves"])
+    return old._replace(residual=_trees.refill(old.residual, retiled), layout=fresh.layout)

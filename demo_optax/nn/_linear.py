@@ -67,13 +67,15 @@ class ColumnParallelLinear(_Linear):
         self.row_tiles = row_tiles
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        def on_device(self: ColumnParallelLinear, x: jax.Array) -> jax.Array:
-            y = domino.column_parallel_matmul(
-                x, self._weights(x), axis_name=self.axis_name, row_tiles=self.row_tiles
-            )
-            return self._biased(y)
+        return _sharded.run(
+            type(self)._on_device, self, x, axis_name=self.axis_name, split_output=True
+        )
 
-        return _sharded.run(on_device, self, x, axis_name=self.axis_name, split_output=True)
+    def _on_device(self, x: jax.Array) -> jax.Array:
+        y = domino.column_parallel_matmul(
+            x, self._weights(x), axis_name=self.axis_name, row_tiles=self.row_tiles
+        )
+        return self._biased(y)
 
 
 class RowParallelLinear(_Linear):
@@ -104,14 +106,16 @@ class RowParallelLinear(_Linear):
         self.row_tiles, self.column_tiles = row_tiles, column_tiles
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        def on_device(self: RowParallelLinear, x: jax.Array) -> jax.Array:
-            y = domino.row_parallel_matmul(
-                x,
-                self._weights(x),
-                axis_name=self.axis_name,
-                row_tiles=self.row_tiles,
-                column_tiles=self.column_tiles,
-            )
-            return self._biased(y)
+        return _sharded.run(
+            type(self)._on_device, self, x, axis_name=self.axis_name, split_input=True
+        )
 
-        return _sharded.run(on_device, self, x, axis_name=self.axis_name, split_input=True)
+    def _on_device(self, x: jax.Array) -> jax.Array:
+        y = domino.row_parallel_matmul(
+            x,
+            self._weights(x),
+            axis_name=self.axis_name,
+            row_tiles=self.row_tiles,
+            column_tiles=self.column_tiles,
+        )
+        return self._biased(y)

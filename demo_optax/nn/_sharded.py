@@ -1,5 +1,6 @@
 """Running a module on the shards of its parameters."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,9 +38,27 @@ def run(
     split_input: bool = False,
     split_output: bool = False,
 ) -> jax.Array:
-    """`fn(module, x, *shared)` on each device. The flags say whether the features are sharded."""
-    mesh = current_mesh(axis_name)
+    """`fn(module, x, *shared)` on each device. The flags say whether the features are sharded.
+
+    `fn` must be the same function at each call, or each call compiles again.
+    """
+    current_mesh(axis_name)
     graph, state = nnx.split(module)
+    return _run(fn, graph, axis_name, split_input, split_output, state, x, shared)
+
+
+@functools.partial(jax.jit, static_argnums=range(5))
+def _run(
+    fn: Callable[..., jax.Array],
+    graph: nnx.GraphDef[Any],
+    axis_name: str,
+    split_input: bool,
+    split_output: bool,
+    state: nnx.State[Any, Any],
+    x: jax.Array,
+    shared: Any,
+) -> jax.Array:
+    mesh = current_mesh(axis_name)
     specs = jax.tree.leaves(nnx.get_partition_spec(state))
     trivial = [name for name, size in mesh.shape.items() if size == 1]
     trivial = [name for name in trivial if not _axis.is_manual(name)]
@@ -60,4 +79,4 @@ def run(
     batch_axes = _specs.keep(_specs.known_axes(x)[:-1], lambda name: name != axis_name)
     out_spec = _shards.spec((*batch_axes, (axis_name,) if split_output else ()))
     mapped = _specs.as_auto(on_mesh, mesh, _specs.explicit_axes(mesh), out_spec)
-    return jax.jit(mapped)(jax.tree.leaves(state), x, shared)
+    return mapped(jax.tree.leaves(state), x, shared)

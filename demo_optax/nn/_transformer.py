@@ -48,16 +48,16 @@ class _Pipelined(nnx.Module):
                 "divide. Change the batch size or the tile count."
             )
 
-        def on_device(self: _Pipelined, x: jax.Array, mask: Any, key: Any) -> jax.Array:
-            keys = None if key is None else jax.random.split(key, len(x))
-            return domino.pipeline(
-                self._sublayers(),
-                _Batch(x, mask, keys),
-                axis_name=self.axis_name,
-                micro_batches=self.tiles,
-            ).x
+        return _sharded.run(type(self)._on_device, self, x, mask, key, axis_name=self.axis_name)
 
-        return _sharded.run(on_device, self, x, mask, key, axis_name=self.axis_name)
+    def _on_device(self, x: jax.Array, mask: Any, key: Any) -> jax.Array:
+        keys = None if key is None else jax.random.split(key, len(x))
+        return domino.pipeline(
+            self._sublayers(),
+            _Batch(x, mask, keys),
+            axis_name=self.axis_name,
+            micro_batches=self.tiles,
+        ).x
 
 
 def _sublayer(layer: Any, norm: Any = None, number: int = 0) -> domino.Sublayer:

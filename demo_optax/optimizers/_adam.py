@@ -1,19 +1,30 @@
-"""Adam's moments with a variance that can freeze, as the 1-bit family shares them."""
+"""What the 1-bit family shares: Adam's moments with a variance that can freeze, and its means."""
 
 import dataclasses
+import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from demo_optax import _checks, _trees
+from demo_optax import _axis, _checks, _shards, _stacks, _trees
+from demo_optax._stacks import Stacked
+from demo_optax.exchange import Dense, OneBit, OneBitErrors
+from demo_optax.exchange._driver import compressed_mean
 
 # The kind of communication in a step, as `metrics` reports it.
 DENSE, ONEBIT, LOCAL = 0, 1, 2
 
 # A variance this far below its tensor's mean would amplify compression noise 10⁴ times.
 _UNUSED = 1e-8
+# One entry of a gradient may be this many times the norm that its whole tensor used to have.
+_SPIKE = 30.0
+
+_LIKE_PARAMETERS = {"mu", "nu", "fresh_nu", "offset", "mu_offset", "worker", "server", "scales"}
 
 
 class Variance(NamedTuple):
@@ -30,51 +41,56 @@ class Variance(NamedTuple):
     typical: jax.Array
 
 
-def per_leaf(values: Any) -> jax.Array:
-    """A vector with one scalar for each leaf."""
-    return jnp.array(jax.tree.leaves(values), jnp.float32)
+def _map_trees(fn: Callable[..., Any], state: Any, *others: Any) -> Any:
+    """Maps those fields of a state, at any depth, that are trees like the parameters."""
+
+    def field(name: str, *values: Any) -> Any:
+        if name in _LIKE_PARAMETERS:
+            return fn(*values)
+        return _map_trees(fn, *values) if hasattr(values[0], "_fields") else values[0]
+
+    return state._make(map(field, state._fields, state, *others))
 
 
-def leaf_means(tree: Any) -> jax.Array:
-    return per_leaf([jnp.sum(leaf) / float(max(leaf.size, 1)) for leaf in jax.tree.leaves(tree)])
+def on_stacks(
+    step: Callable[[Stacked, Any], tuple[Stacked, Any]], axis_name: Any, grads: Any, state: Any
+) -> tuple[optax.Updates, Any]:
+    """`step(grads, state)`, with each tree that is like the parameters stacked, in float32."""
+    _axis.require_local(grads, axis_name)
+    stacked = _stacks.stack(_trees.float32(grads), _shards.layout(grads, axis_name))
+    result, new_state = step(stacked, _map_trees(stacked.alike, state))
+    return result.unstack(grads), _map_trees(Stacked.unstack, new_state, state)
+
+
+def scale(tree: Stacked, factors: jax.Array) -> Stacked:
+    """Multiplies each leaf by its own factor."""
+    return optax.tree.mul(tree, tree.spread(factors))
+
+
+def leaf_means(tree: Stacked) -> jax.Array:
+    return tree.reduce(lambda leaf: jnp.sum(leaf) / float(max(leaf.size, 1)))
 
 
 def mean_of_positive(values: jax.Array) -> jax.Array:
     return jnp.sum(values) / jnp.maximum(jnp.sum(values > 0, dtype=jnp.float32), 1)
 
 
-def current(value: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
-    return jnp.asarray(value(count) if callable(value) else value, jnp.float32)
-
-
 def check_freeze_step(name: str, value: Any) -> None:
     _checks.integer(name, value, why=": the variance needs dense steps before it can freeze")
 
 
-def init_variance(params: optax.Params) -> Variance:
-    _checks.floating(params)
-    typical = jnp.zeros(len(jax.tree.leaves(params)), jnp.float32)
-    return Variance(jnp.zeros((), jnp.int32), _trees.float32_zeros(params), typical)
-
-
-def add_decay(
-    updates: optax.Updates, params: optax.Params, strength: jax.Array, mask: Any
-) -> optax.Updates:
-    """Adds `strength` times the parameters in float32, where the mask says so."""
-    params = _trees.float32(params)
-    decay = optax.add_decayed_weights(strength, mask)
-    return decay.update(updates, decay.init(params), params)[0]
-
-
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """Adam's hyperparameters, and the equations that use them."""
+    """The family's hyperparameters, and the equations that use them."""
 
     b1: Any
     b2: Any
     eps: Any
     bias_correction: bool
     max_update: Any
+    axis_name: _axis.AxisName
+    warmup_dtype: Any
+    fused: bool = False
 
     def __post_init__(self) -> None:
         _checks.number("b1", self.b1, 0, 1)
@@ -82,19 +98,56 @@ class Rule:
         _checks.number("eps", self.eps, 0, ends="()")
         if self.max_update is not None:
             _checks.number("max_update", self.max_update, 0, ends="(]")
+        _checks.wire_dtype("warmup_dtype", self.warmup_dtype)
 
-    def momentum(self, mu: optax.Updates, grads: optax.Updates) -> optax.Updates:
-        return optax.tree.update_moment(grads, mu, self.b1, 1)
+    @functools.cached_property
+    def _onebit(self) -> optax.GradientTransformation:
+        return compressed_mean(OneBit(self.fused), self.axis_name)
 
-    def second_moment(self, nu: optax.Updates, grads: optax.Updates) -> optax.Updates:
-        return optax.tree.update_moment_per_elem_norm(grads, nu, self.b2, 2)
+    def init(self, params: optax.Params) -> dict[str, Any]:
+        """The fields that all of the family's states have."""
+        errors, zero = self._onebit.init(params), jnp.zeros((), jnp.int32)
+        typical = jnp.zeros(len(jax.tree.leaves(params)), jnp.float32)
+        return {
+            "count": zero,
+            "phase": jnp.int32(DENSE),
+            "mu": optax.tree.zeros_like(params, jnp.float32),
+            "variance": Variance(zero.copy(), optax.tree.zeros_like(params, jnp.float32), typical),
+            "errors": errors,
+        }
 
-    def refresh(self, variance: Variance, grads: optax.Updates) -> Variance:
-        nu = self.second_moment(variance.nu, grads)
+    def dense_mean(self, grads: Stacked) -> Stacked:
+        mean = compressed_mean(Dense(self.warmup_dtype), self.axis_name)
+        return mean.update(grads, optax.EmptyState())[0]
+
+    def onebit_mean(self, tree: Stacked, errors: OneBitErrors) -> tuple[Stacked, OneBitErrors]:
+        return self._onebit.update(tree, errors)
+
+    def adam_step(self, mean_grads: Stacked, state: Any) -> Any:
+        """Both moments follow the exact mean gradient."""
+        nu = self.second_moment(state.variance.nu, mean_grads)
         means = leaf_means(nu)
         # A tensor that is unused as a whole borrows from the rest of the model.
         typical = jnp.where(means > 0, means, mean_of_positive(means))
-        return Variance(optax.safe_increment(variance.count), nu, typical)
+        return state._replace(
+            phase=jnp.int32(DENSE),
+            mu=self.momentum(state.mu, mean_grads),
+            variance=Variance(optax.safe_increment(state.variance.count), nu, typical),
+        )
+
+    def without_spikes(self, grads: Stacked, variance: Variance) -> Stacked:
+        """A frozen variance cannot absorb a spike, and a shared scale spreads it over its tensor."""
+        sizes = np.float32([math.prod(split.shape) for split in grads.leaf_splits])
+        norms = jnp.sqrt(sizes * variance.typical / self.correction(self.b2, variance.count))
+        bounds = grads.spread(jnp.where(norms > 0, _SPIKE * norms, jnp.inf))
+        # An overflow stays visible.
+        return jax.tree.map(lambda g, b: jnp.where(jnp.isinf(g), g, g.clip(-b, b)), grads, bounds)
+
+    def momentum(self, mu: Stacked, grads: Stacked) -> Stacked:
+        return optax.tree.update_moment(grads, mu, self.b1, 1)
+
+    def second_moment(self, nu: Stacked, grads: Stacked) -> Stacked:
+        return optax.tree.update_moment_per_elem_norm(grads, nu, self.b2, 2)
 
     def correction(self, decay: Any, count: jax.Array) -> jax.Array:
         """What a moving average of `count` terms is divided by."""
@@ -102,23 +155,21 @@ class Rule:
             return jnp.ones(count.shape, jnp.float32)
         return 1 - jnp.asarray(decay, jnp.float32) ** count.astype(jnp.float32)
 
-    def root(self, nu: optax.Updates, count: jax.Array) -> optax.Updates:
+    def root(self, nu: Stacked, count: jax.Array) -> Stacked:
         """√v + ε."""
         factor = 1 / self.correction(self.b2, count)
         return jax.tree.map(lambda v: jnp.sqrt(v * factor) + self.eps, nu)
 
-    def safe_root(self, variance: Variance, compressed: Any = True) -> optax.Updates:
+    def safe_root(self, variance: Variance, compressed: Any = True) -> Stacked:
         """√v + ε for a compressed momentum, which is not small where the variance is."""
-        least = jnp.where(compressed, _UNUSED * variance.typical, -1)
-        nu = [
-            jnp.where(v <= least[i], variance.typical[i], v)
-            for i, v in enumerate(jax.tree.leaves(variance.nu))
-        ]
-        return self.root(_trees.refill(variance.nu, nu), variance.count)
+        nu, typical = variance.nu, variance.typical
+        least = nu.spread(jnp.where(compressed, _UNUSED * typical, -1))
+        nu = jax.tree.map(
+            lambda v, low, t: jnp.where(v <= low, t, v), nu, least, nu.spread(typical)
+        )
+        return self.root(nu, variance.count)
 
-    def direction(
-        self, mu: optax.Updates, variance: Variance, count: jax.Array, compressed: Any
-    ) -> optax.Updates:
+    def direction(self, mu: Stacked, variance: Variance, count: jax.Array, compressed: Any) -> Any:
         """Adam's m / (√v + ε). For a compressed m it borrows variances, and is bounded."""
         factor = 1 / self.correction(self.b1, count)
         root = self.safe_root(variance, compressed)

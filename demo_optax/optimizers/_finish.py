@@ -2,9 +2,28 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
 from demo_optax import _checks, _trees
+
+
+def current(value: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
+    return jnp.asarray(value(count) if callable(value) else value, jnp.float32)
+
+
+def decaying(params: optax.Params, mask: Any) -> list[bool]:
+    """Whether each leaf takes weight decay."""
+    mask = True if mask is None else _trees.resolve(mask, params)
+    return jax.tree.leaves(jax.tree.broadcast(mask, params))
+
+
+def add_decay(updates: optax.Updates, params: optax.Params, strength: Any, mask: Any) -> Any:
+    """Adds `strength` times the parameters in float32, where the mask says so."""
+    params = _trees.float32(params)
+    decay = optax.add_decayed_weights(strength, mask)
+    return decay.update(updates, decay.init(params), params)[0]
 
 
 def descend(
@@ -18,5 +37,5 @@ def descend(
     return optax.chain(
         optax.add_decayed_weights(weight_decay, weight_decay_mask),
         optax.scale_by_learning_rate(learning_rate),
-        optax.stateless(lambda updates, params: _trees.cast_like(updates, params, updates)),
+        optax.stateless(lambda updates, params: _trees.as_updates(updates, params, updates)),
     )

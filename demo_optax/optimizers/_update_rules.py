@@ -1,15 +1,17 @@
 """What each of DeMo's update rules does before and after the exchange."""
 
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from optax.contrib import MuonDimensionNumbers
 
 from demo_optax import _checks, _trees
+from demo_optax.compression import matrices
+from demo_optax.optimizers import _muon
 
+MUON_BETA = 0.8
 _WITH_MUON = ("muon", "local_muon")
 
 
@@ -24,60 +26,44 @@ def make(
             f"muon_weight_dimension_numbers has no effect with update_rule={update_rule!r}. "
             "Remove it, or pass update_rule='muon' or 'local_muon'."
         )
-
-    def finish(momenta: optax.Updates, _: Any) -> optax.Updates:
-        rule = _unit_rms if local else _orthogonalize
-        return _map_with_dimensions(
-            lambda m, numbers: jnp.sign(m) if numbers is None else rule(_trees.float32(m), numbers),
-            momenta,
-            muon_dimensions,
+    local = update_rule == "local_muon"
+    # inject_hyperparams passes arrays, the default among them, and traces them in `update`.
+    known = not isinstance(muon_beta, jax.core.Tracer)
+    if not local and known and abs(float(muon_beta) - MUON_BETA) > 1e-3:  # type: ignore[arg-type]
+        warnings.warn(
+            f"muon_beta has no effect with update_rule={update_rule!r}. Remove it, or pass "
+            "update_rule='local_muon'.",
+            stacklevel=3,
         )
 
-    local = update_rule == "local_muon"
+    def on_matrices(x: jax.Array, view: matrices.View) -> jax.Array:
+        x = x.astype(jnp.float32)
+        return _muon.unit_rms(x if local else matrices.orthogonalize(x, view), view)
+
+    def finish(momenta: optax.Updates, _: Any) -> optax.Updates:
+        views = _muon.views(momenta, muon_dimensions)
+        leaves = zip(
+            jax.tree.leaves(_muon.map_matrices(on_matrices, momenta, views)), views, strict=True
+        )
+        return _trees.refill(momenta, [x if view else jnp.sign(x) for x, view in leaves])
+
     return (
         _local_muon(muon_dimensions, muon_beta) if local else optax.identity(),
         optax.stateless(finish) if update_rule in _WITH_MUON else optax.identity(),
     )
 
 
-def _map_with_dimensions(fn: Any, tree: Any, dimensions: Any) -> Any:
-    """Maps `fn(leaf, its dimension numbers or None)`. `dimensions` may be a prefix of `tree`."""
-    if callable(dimensions):
-        dimensions = dimensions(tree)
-    elif dimensions is None:
-        dimensions = jax.tree.map(lambda x: MuonDimensionNumbers() if x.ndim == 2 else None, tree)
-    return jax.tree.map(
-        lambda numbers, part: jax.tree.map(lambda x: fn(x, numbers if x.size else None), part),
-        dimensions,
-        tree,
-        is_leaf=lambda node: node is None or isinstance(node, MuonDimensionNumbers),
-    )
-
-
-def _orthogonalize(momentum: jax.Array, numbers: MuonDimensionNumbers) -> jax.Array:
-    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=numbers)
-    return _unit_rms(muon.update(momentum, muon.init(momentum))[0], numbers)
-
-
-def _unit_rms(direction: jax.Array, numbers: MuonDimensionNumbers) -> jax.Array:
-    # Each matrix of a stack is scaled alone, so that scanning layers changes nothing.
-    axes = np.hstack([numbers.reduction_axis, numbers.output_axis]).tolist()
-    rms = jnp.sqrt(jnp.mean(direction**2, axis=axes, keepdims=True))
-    return direction / jnp.where(rms > 0, rms, 1)
-
-
 def _local_muon(dimensions: Any, beta: jax.typing.ArrayLike) -> optax.GradientTransformation:
-    """optax's Muon direction of a worker's own gradients. Other leaves pass through."""
+    """Muon's direction of a worker's own gradients. Other leaves pass through."""
 
     def for_tree(tree: Any) -> optax.GradientTransformation:
-        mask = _map_with_dimensions(lambda _, numbers: numbers is not None, tree, dimensions)
-        covered = _map_with_dimensions(lambda _, n: n or optax.MaskedNode(), tree, dimensions)
-        muon = optax.contrib.scale_by_muon(beta=beta, weight_dimension_numbers=lambda _: covered)
-        return optax.masked(muon, lambda _: mask)
+        views = _muon.views(tree, dimensions)
+        mask = _trees.refill(tree, [view is not None for view in views])
+        return optax.masked(_muon.scale_by_muon(beta, list(filter(None, views))), lambda _: mask)
 
     def init(params: optax.Params) -> optax.OptState:
         _checks.floating(params)
-        return for_tree(params).init(_trees.float32(params))
+        return for_tree(params).init(params)
 
     def update(updates: optax.Updates, state: optax.OptState, params: Any = None) -> Any:
         return for_tree(updates).update(_trees.float32(updates), state)

@@ -1,36 +1,16 @@
 """DeMo: decoupled momentum, of which only the largest coefficients are shared."""
 
-import functools
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
-from jax import lax
 
-from demo_optax import _axis, _checks, _layout, _shards, _trees
-from demo_optax.compression import bases, buckets, quantize, slabs
-from demo_optax.compression.tiling import ChunkSize, Tiling, choose
-from demo_optax.exchange import sparse
+from demo_optax.compression.tiling import ChunkSize
+from demo_optax.exchange._driver import compressed_mean
+from demo_optax.exchange.sparse import ScaleByDemoState, Sparse, SparseSign
 from demo_optax.optimizers import _finish, _update_rules
 
-
-class ScaleByDemoState(NamedTuple):
-    """State of `scale_by_demo`.
-
-    Attributes:
-        count: The number of updates so far.
-        residual: This worker's momentum M. Each leaf has shape (*grid of tiles, entries a tile),
-            and holds DCT coefficients if the basis is the DCT, else the tiles themselves.
-        energy: Sums of squares of the coefficients last kept, before and after the subtraction.
-        layout: How `residual` is tiled and sharded.
-    """
-
-    count: jax.Array  # type: ignore[assignment]
-    residual: optax.Updates
-    energy: jax.Array
-    layout: _layout.Record
+__all__ = ["ScaleByDemoState", "demo", "scale_by_demo"]
 
 
 def scale_by_demo(
@@ -44,6 +24,7 @@ def scale_by_demo(
     value_bits: int = 16,
     average: str = "senders",
     seed: int = 0,
+    selection: str = "largest",
 ) -> optax.GradientTransformation:
     """Turns each worker's own gradient into M*, the momentum that all workers share.
 
@@ -65,6 +46,9 @@ def scale_by_demo(
         average: "senders" divides a coefficient by the number of workers that sent it, and
             "workers" by the number of all workers.
         seed: The seed of the random basis. It must be the same on all workers.
+        selection: "largest" keeps a tile's `top_k` largest coefficients. "groups" cuts them into
+            `top_k` strided groups and keeps the largest of each, which needs no sort and shorter
+            indices: 7 bits in place of 12 at the defaults.
 
     Returns:
         An `optax.GradientTransformation`.
@@ -79,168 +63,18 @@ def scale_by_demo(
     References:
         Peng et al., DeMo: Decoupled Momentum Optimization, https://arxiv.org/abs/2411.19870
     """
-    return _scale_by_demo(
-        axis_name, decay, top_k, chunk_size, alpha, basis, value_bits, average, seed, sign=False
+    exchange = Sparse(
+        decay=decay,
+        top_k=top_k,
+        chunk_size=chunk_size,
+        alpha=alpha,
+        basis=basis,
+        value_bits=value_bits,
+        average=average,
+        seed=seed,
+        selection=selection,
     )
-
-
-def _scale_by_demo(
-    axis_name: str | None,
-    decay: jax.typing.ArrayLike,
-    top_k: int,
-    chunk_size: ChunkSize,
-    alpha: jax.typing.ArrayLike,
-    basis: str,
-    value_bits: int,
-    average: str,
-    seed: int,
-    sign: bool,
-) -> optax.GradientTransformation:
-    """With `sign`, returns sign(M*), and never holds M* itself in memory."""
-    _checks.number("decay", decay, 0, 1, "[]")
-    _checks.number("alpha", alpha, 0, 1, "[]")
-    _checks.size("top_k", top_k)
-    if not callable(chunk_size):
-        _checks.size("chunk_size", chunk_size)
-    _checks.choice("basis", basis, bases.NAMES)
-    _checks.choice("value_bits", value_bits, quantize.VALUE_BITS)
-    _checks.choice("average", average, ("senders", "workers"))
-    _checks.integer("seed", seed, minimum=0)
-    _checks.number("seed", seed, 0, 2**32)
-
-    decode = functools.partial(sparse.decode, value_bits=value_bits, average=average, sign=sign)
-
-    def lay_out(tree: Any) -> tuple[list[_shards.Split], list[Tiling], dict[str, Any]]:
-        splits = _shards.splits(tree)
-        tilings = [choose(split.shape, split.shard_shape, chunk_size) for split in splits]
-        leaves = [
-            (s.pieces, t.shape, t.tile, t.sides) for s, t in zip(splits, tilings, strict=True)
-        ]
-        return (
-            splits,
-            tilings,
-            {"domain": "dct" if basis == "dct" else "identity", "leaves": leaves},
-        )
-
-    def init(params: optax.Params) -> ScaleByDemoState:
-        _checks.floating(params)
-        splits, tilings, layout = lay_out(params)
-        residual = [
-            jnp.zeros(
-                (*(p * g for p, g in zip(s.pieces, t.grid, strict=True)), t.entries), "float32"
-            )
-            for s, t in zip(splits, tilings, strict=True)
-        ]
-        return ScaleByDemoState(
-            count=jnp.zeros((), jnp.int32),
-            residual=_trees.refill(params, residual),
-            energy=jnp.zeros(2, jnp.float32),
-            layout=_layout.record(layout),
-        )
-
-    def update(
-        updates: optax.Updates, state: ScaleByDemoState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, ScaleByDemoState]:
-        _axis.require_local(updates, axis_name)
-        splits, tilings, layout = lay_out(updates)
-        _layout.check(state.layout, layout, "basis, chunk_size or sharding")
-        groups = buckets.group(tilings, [math.prod(split.pieces) for split in splits])
-
-        def exchange(leaves: list[Any], scalars: Any) -> tuple[list[Any], jax.Array]:
-            decay, alpha, seed, step = scalars
-            encode = functools.partial(
-                _encode,
-                decay=decay,
-                alpha=alpha,
-                top_k=top_k,
-                value_bits=value_bits,
-                fixed_basis=basis != "random",
-            )
-            grads, residuals = zip(*leaves, strict=True)
-            tilings = [group.tiling for group in groups]
-            matrices = bases.make(basis, (tiling.sides for tiling in tilings), seed, step)
-            with jax.named_scope("demo_encode"):
-                encoded = [
-                    encode(group.join(grads), group.join_tiles(residuals), b, tiling=group.tiling)
-                    for group, b in zip(groups, matrices, strict=True)
-                ]
-            with jax.named_scope("demo_exchange"):
-                messages = [message for _, message, _ in encoded]
-                received = sparse.all_gather(messages, tilings, value_bits, axis_name)
-
-            # Empty leaves are in no bucket.
-            means = {i: jnp.zeros(g.shape, jnp.float32) for i, g in enumerate(grads) if not g.size}
-            left = dict(enumerate(residuals))
-            energies = [jnp.zeros(2, jnp.float32)] * len(leaves)
-            for group, b, own, everyones in zip(groups, matrices, encoded, received, strict=True):
-                with jax.named_scope("demo_decode"):
-                    means |= group.split(decode(everyones, b, tiling=group.tiling))
-                left |= group.split_tiles(own[0])
-                energies[group.members[0]] = own[2]
-            return [(means[i], left[i]) for i in range(len(leaves))], jnp.stack(energies)
-
-        count = optax.safe_increment(state.count)
-        if not groups:
-            zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), updates)
-            return zeros, state._replace(count=count)
-        inputs = (_trees.float32(updates), _axis.vary(state.residual, axis_name))
-        inputs_by_leaf = list(zip(*map(jax.tree.leaves, inputs), strict=True))
-        scalars = (*_trees.float32((decay, alpha)), jnp.asarray(seed, jnp.uint32), state.count)
-        outputs, energy = _shards.per_shard(exchange, splits, inputs_by_leaf, scalars)
-        means, residuals = zip(*outputs, strict=True)
-        return (
-            _trees.cast_like(_trees.refill(updates, means), params, updates),
-            ScaleByDemoState(count, _trees.refill(state.residual, residuals), energy, state.layout),
-        )
-
-    return optax.GradientTransformation(init, update)
-
-
-@functools.partial(jax.jit, static_argnames=("tiling", "top_k", "value_bits", "fixed_basis"))
-def _encode(
-    grad: jax.Array,
-    residual: jax.Array,
-    basis: bases.Basis,
-    *,
-    decay: jax.Array,
-    alpha: jax.Array,
-    tiling: Tiling,
-    top_k: int,
-    value_bits: int,
-    fixed_basis: bool,
-) -> tuple[jax.Array, sparse.Message, jax.Array]:
-    """One bucket's new residual, its message, and the energy of the kept coefficients."""
-
-    def select(part: Tiling, old: jax.Array, grad: jax.Array) -> tuple[jax.Array, Any]:
-        with jax.named_scope("demo_transform"):
-            if fixed_basis:
-                # The transform is linear, so M can stay in the transform domain.
-                momentum = decay * old + bases.forward(part.split(grad), basis)
-            else:
-                momentum = bases.forward(decay * old + part.split(grad), basis)
-        with jax.named_scope("demo_select"):
-            return momentum, sparse.select(momentum, top_k, value_bits)
-
-    def whole() -> Any:
-        return select(tiling, residual, grad)
-
-    def sliced(slab: Tiling, count: int) -> Any:
-        def in_place(momentum: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-            i, rows = inputs
-            old = lax.dynamic_index_in_dim(momentum, i, keepdims=False)
-            new, selected = select(slab, old, rows)
-            return lax.dynamic_update_index_in_dim(momentum, new, i, 0), selected
-
-        inputs = (jnp.arange(count), tiling.pad(grad).reshape(count, *slab.shape))
-        outputs = lax.scan(in_place, residual.reshape(count, slab.count, -1), inputs, unroll=2)
-        return jax.tree.map(lambda x: x.reshape(tiling.count, x.shape[-1]), outputs)
-
-    momentum, (message, kept) = slabs.dispatch(tiling, whole, sliced)
-    with jax.named_scope("demo_subtract"):
-        indices, sent = sparse.read(message, value_bits)
-        momentum = sparse.add_at(momentum, indices, -alpha * sent)
-    energy = jnp.stack([jnp.sum(kept**2), jnp.sum((kept - alpha * sent) ** 2)])
-    return momentum if fixed_basis else bases.inverse(momentum, basis), message, energy
+    return compressed_mean(exchange, axis_name)
 
 
 def demo(
@@ -250,7 +84,7 @@ def demo(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
     muon_weight_dimension_numbers: Any = None,
-    muon_beta: jax.typing.ArrayLike = 0.8,
+    muon_beta: jax.typing.ArrayLike = _update_rules.MUON_BETA,
     axis_name: str | None = None,
     decay: jax.typing.ArrayLike = 0.999,
     top_k: int = 32,
@@ -260,6 +94,7 @@ def demo(
     value_bits: int = 16,
     average: str = "senders",
     seed: int = 0,
+    selection: str = "largest",
 ) -> optax.GradientTransformationExtraArgs:
     """The DeMo optimizer: `X ← X − η·(φ(M*) + λX)`, with M* from `scale_by_demo`.
 
@@ -294,12 +129,16 @@ def demo(
         Peng et al., DeMo: Decoupled Momentum Optimization, https://arxiv.org/abs/2411.19870
     """
     before, after = _update_rules.make(update_rule, muon_weight_dimension_numbers, muon_beta)
-    sign = update_rule == "sign"
-    return optax.chain(
-        before,
-        _scale_by_demo(
-            axis_name, decay, top_k, chunk_size, alpha, basis, value_bits, average, seed, sign
-        ),
-        after,
-        _finish.descend(learning_rate, weight_decay, weight_decay_mask),
+    exchange = (SparseSign if update_rule == "sign" else Sparse)(
+        decay=decay,
+        top_k=top_k,
+        chunk_size=chunk_size,
+        alpha=alpha,
+        basis=basis,
+        value_bits=value_bits,
+        average=average,
+        seed=seed,
+        selection=selection,
     )
+    descend = _finish.descend(learning_rate, weight_decay, weight_decay_mask)
+    return optax.chain(before, compressed_mean(exchange, axis_name), after, descend)

@@ -1,9 +1,13 @@
 """Plain averages of the workers' gradients, to put in front of a stock optimizer."""
 
+from typing import Any
+
 import optax
 
-from demo_optax import _axis, _checks, _trees
-from demo_optax.exchange import onebit
+from demo_optax import _axis, _trees
+from demo_optax.exchange import OneBit
+from demo_optax.exchange._driver import compressed_mean
+from demo_optax.optimizers import _adam
 
 
 def dense_mean(axis_name: str | None) -> optax.GradientTransformation:
@@ -44,16 +48,10 @@ def onebit_mean(axis_name: str | None) -> optax.GradientTransformation:
         >>> import optax, demo_optax as dx
         >>> tx = optax.chain(dx.onebit_mean("dp"), optax.sgd(0.1, momentum=0.9))
     """
+    exchange = compressed_mean(OneBit(), axis_name)
 
-    def init(params: optax.Params) -> onebit.OneBitErrors:
-        _checks.floating(params)
-        return onebit.init(params, axis_name)
+    def update(updates: optax.Updates, state: Any, params: optax.Params | None = None) -> Any:
+        mean, state = _adam.on_stacks(exchange.update, axis_name, updates, state)
+        return _trees.as_updates(mean, params, updates), state
 
-    def update(
-        updates: optax.Updates, state: onebit.OneBitErrors, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, onebit.OneBitErrors]:
-        _axis.require_local(updates, axis_name)
-        mean, state = onebit.mean(_trees.float32(updates), state, axis_name)
-        return _trees.cast_like(mean, params, updates), state
-
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformation(exchange.init, update)

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from demo_optax import _axis, _trees
-from demo_optax.exchange import onebit
+from demo_optax import _branches, _trees, hooks
+from demo_optax._branches import PASSING, branch
+from demo_optax._stacks import Stacked
+from demo_optax.exchange import OneBitErrors
 from demo_optax.optimizers import _adam, _finish
 
 
@@ -19,7 +20,12 @@ class ScaleByOneBitAdamState(NamedTuple):
     phase: jax.Array
     mu: optax.Updates
     variance: _adam.Variance
-    errors: onebit.OneBitErrors
+    errors: OneBitErrors
+
+
+@hooks.metrics.register(ScaleByOneBitAdamState)
+def _metrics(state: ScaleByOneBitAdamState) -> dict[str, jax.Array]:
+    return {"onebit/phase": state.phase}
 
 
 def scale_by_onebit_adam(
@@ -31,6 +37,7 @@ def scale_by_onebit_adam(
     eps: jax.typing.ArrayLike = 1e-8,
     bias_correction: bool = True,
     max_update: jax.typing.ArrayLike | None = 1.0,
+    warmup_dtype: jax.typing.DTypeLike = "float32",
 ) -> optax.GradientTransformation:
     """Turns each worker's own gradient into 1-bit Adam's direction, `m / (√v + ε)`.
 
@@ -45,6 +52,8 @@ def scale_by_onebit_adam(
         eps: Added to the root of the variance.
         bias_correction: Whether each moment is corrected by the count of its own updates.
         max_update: A bound on each entry of the direction in compressed steps, or None.
+        warmup_dtype: What the dense steps send. bfloat16 halves their bytes on a GPU or TPU. A CPU
+            widens it on the way, so use float16 there, which turns what is below 6e-8 into 0.
 
     Returns:
         An `optax.GradientTransformation`.
@@ -53,40 +62,32 @@ def scale_by_onebit_adam(
         Tang et al., 1-bit Adam, https://arxiv.org/abs/2102.02888
     """
     _adam.check_freeze_step("freeze_step", freeze_step)
-    rule = _adam.Rule(b1, b2, eps, bias_correction, max_update)
+    rule = _adam.Rule(b1, b2, eps, bias_correction, max_update, axis_name, warmup_dtype)
 
     def init(params: optax.Params) -> ScaleByOneBitAdamState:
-        return ScaleByOneBitAdamState(
-            count=jnp.zeros((), jnp.int32),
-            phase=jnp.int32(_adam.DENSE),
-            variance=_adam.init_variance(params),
-            mu=_trees.float32_zeros(params),
-            errors=onebit.init(params, axis_name),
-        )
+        return ScaleByOneBitAdamState(**rule.init(params))
 
-    @_axis.branch("dense")
-    def warm_up(grads: optax.Updates, state: ScaleByOneBitAdamState) -> Any:
-        grads = _axis.mean(grads, axis_name)
-        mu, variance = rule.momentum(state.mu, grads), rule.refresh(state.variance, grads)
-        return state._replace(phase=jnp.int32(_adam.DENSE), mu=mu, variance=variance)
+    @branch("dense", PASSING)
+    def warm_up(grads: Stacked, state: ScaleByOneBitAdamState) -> Any:
+        return rule.adam_step(rule.dense_mean(grads), state)
 
-    @_axis.branch("onebit")
-    def compressed(grads: optax.Updates, state: ScaleByOneBitAdamState) -> Any:
-        mu, errors = onebit.mean(rule.momentum(state.mu, grads), state.errors, axis_name)
+    @branch("onebit")
+    def compressed(grads: Stacked, state: ScaleByOneBitAdamState) -> Any:
+        own_mu = rule.momentum(state.mu, rule.without_spikes(grads, state.variance))
+        mu, errors = rule.onebit_mean(own_mu, state.errors)
         return state._replace(phase=jnp.int32(_adam.ONEBIT), mu=mu, errors=errors)
+
+    def step(grads: Stacked, state: ScaleByOneBitAdamState) -> Any:
+        state = state._replace(count=optax.safe_increment(state.count))
+        frozen = state.count > freeze_step
+        state = _branches.cond(frozen, compressed, warm_up, grads, state)
+        return rule.direction(state.mu, state.variance, state.count, frozen), state
 
     def update(
         updates: optax.Updates, state: ScaleByOneBitAdamState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, ScaleByOneBitAdamState]:
-        _axis.require_local(updates, axis_name)
-        state = state._replace(
-            count=optax.safe_increment(state.count), errors=onebit.localize(state.errors, axis_name)
-        )
-        frozen = state.count > freeze_step
-        state = lax.cond(frozen, compressed, warm_up, _trees.float32(updates), state)
-        # Outside the branches, the direction fuses with whatever applies it.
-        direction = rule.direction(state.mu, state.variance, state.count, frozen)
-        return _trees.cast_like(direction, params, updates), state
+        direction, state = _adam.on_stacks(step, axis_name, updates, state)
+        return _trees.as_updates(direction, params, updates), state
 
     return optax.GradientTransformation(init, update)
 
@@ -103,6 +104,7 @@ def onebit_adam(
     weight_decay_mask: Any = None,
     bias_correction: bool = True,
     max_update: jax.typing.ArrayLike | None = 1.0,
+    warmup_dtype: jax.typing.DTypeLike = "float32",
 ) -> optax.GradientTransformationExtraArgs:
     """The 1-bit Adam optimizer, which equals `optax.adamw` until `freeze_step`.
 
@@ -137,6 +139,7 @@ def onebit_adam(
             eps=eps,
             bias_correction=bias_correction,
             max_update=max_update,
+            warmup_dtype=warmup_dtype,
         ),
         _finish.descend(learning_rate, weight_decay, weight_decay_mask),
     )

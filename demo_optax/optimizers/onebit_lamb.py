@@ -1,15 +1,17 @@
 """1-bit LAMB: LAMB for a warm-up, then frozen trust ratios that a fresh variance adjusts."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from demo_optax import _axis, _checks, _trees
-from demo_optax.exchange import onebit
-from demo_optax.optimizers import _adam
+from demo_optax import _checks, _trees, _xla, hooks
+from demo_optax._branches import PASSING, branch
+from demo_optax._stacks import Stacked
+from demo_optax.exchange import OneBitErrors
+from demo_optax.optimizers import _adam, _finish
 
 
 class LayerState(NamedTuple):
@@ -39,15 +41,19 @@ class OneBitLambState(NamedTuple):
     variance: _adam.Variance
     fresh_nu: optax.Updates
     layers: LayerState
-    errors: onebit.OneBitErrors
+    errors: OneBitErrors
 
 
-def _norms(tree: optax.Updates) -> jax.Array:
-    return jnp.sqrt(_adam.per_leaf(jax.tree.map(lambda leaf: jnp.sum(leaf**2), tree)))
+@hooks.metrics.register(OneBitLambState)
+def _metrics(state: OneBitLambState) -> dict[str, jax.Array]:
+    names = ["/".join(_trees.param_name(path)) for path, _ in jax.tree.leaves_with_path(state.mu)]
+    coefficients = state.layers.coefficient
+    by_leaf = {f"lamb/coefficient/{name}": coefficients[..., i] for i, name in enumerate(names)}
+    return {"onebit/phase": state.phase} | by_leaf
 
 
-def _scale(tree: optax.Updates, factors: jax.Array) -> optax.Updates:
-    return _trees.refill(tree, [leaf * factors[i] for i, leaf in enumerate(jax.tree.leaves(tree))])
+def _norms(tree: Stacked) -> jax.Array:
+    return jnp.sqrt(tree.reduce(lambda leaf: jnp.sum(leaf**2)))
 
 
 def _ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
@@ -72,6 +78,7 @@ def onebit_lamb(
     factor_min: jax.typing.ArrayLike = 0.5,
     factor_max: jax.typing.ArrayLike = 4.0,
     factor_threshold: jax.typing.ArrayLike = 0.1,
+    warmup_dtype: jax.typing.DTypeLike = "float32",
 ) -> optax.GradientTransformationExtraArgs:
     """The 1-bit LAMB optimizer, which equals `optax.lamb` with clipped ratios until `freeze_step`.
 
@@ -79,7 +86,7 @@ def onebit_lamb(
     times a factor: the largest ratio of the frozen variance's root to that of a fresh variance,
     which is rebuilt from the exchanged momenta. All workers get the same coefficients.
 
-    The arguments up to `max_update` are those of `onebit_adam`.
+    The arguments not listed here are those of `onebit_adam`.
 
     Args:
         min_coeff: The smallest trust ratio in the warm-up.
@@ -110,101 +117,94 @@ def onebit_lamb(
     _checks.bounds("factor_min", factor_min, "factor_max", factor_max)
     _checks.number("coeff_beta", coeff_beta, 0, 1)
     _checks.number("factor_threshold", factor_threshold, 0, 1, "[]")
-    rule = _adam.Rule(b1, b2, eps, bias_correction, max_update)
+    rule = _adam.Rule(b1, b2, eps, bias_correction, max_update, axis_name, warmup_dtype, fused=True)
 
     def init(params: optax.Params) -> OneBitLambState:
         def full(value: float, dtype: Any = jnp.float32) -> jax.Array:
             return jnp.full(len(jax.tree.leaves(params)), value, dtype)
 
         return OneBitLambState(
-            count=jnp.zeros((), jnp.int32),
-            phase=jnp.int32(_adam.DENSE),
-            variance=_adam.init_variance(params),
-            mu=_trees.float32_zeros(params),
-            fresh_nu=_trees.float32_zeros(params),
+            **rule.init(params),
+            fresh_nu=optax.tree.zeros_like(params, jnp.float32),
             layers=LayerState(full(1), full(0), full(0, jnp.int32), full(1), full(1)),
-            errors=onebit.init(params, axis_name, fused=True),
         )
 
-    def directions(state: OneBitLambState, params: optax.Params, frozen: Any) -> tuple[Any, Any]:
-        """Adam's direction, without and with weight decay."""
-        adam = rule.direction(state.mu, state.variance, state.count, frozen)
-        strength = _adam.current(weight_decay, state.count - 1)
-        return adam, _adam.add_decay(adam, params, strength, weight_decay_mask)
+    @branch("dense", PASSING)
+    def warm_up(grads: Stacked, state: OneBitLambState) -> OneBitLambState:
+        grads = rule.dense_mean(grads)
+        state = rule.adam_step(grads, state)
+        return state._replace(fresh_nu=rule.second_moment(state.fresh_nu, grads))
 
-    @_axis.branch("dense")
-    def warm_up(grads: optax.Updates, state: OneBitLambState) -> OneBitLambState:
-        grads = _axis.mean(grads, axis_name)
-        return state._replace(
-            phase=jnp.int32(_adam.DENSE),
-            mu=rule.momentum(state.mu, grads),
-            variance=rule.refresh(state.variance, grads),
-            # Equal to the variance here, but one array returned twice would be copied.
-            fresh_nu=rule.second_moment(state.fresh_nu, grads),
-        )
-
-    @_axis.branch("onebit")
-    def compressed(grads: optax.Updates, state: OneBitLambState) -> OneBitLambState:
+    @branch("onebit")
+    def compressed(grads: Stacked, state: OneBitLambState) -> OneBitLambState:
         scales = state.layers.momentum_scale
-        scaled = _scale(rule.momentum(state.mu, grads), scales)
-        scaled, errors = onebit.mean(scaled, state.errors, axis_name, fused=True)
-        mu = _scale(scaled, 1 / scales)
+        own_mu = rule.momentum(state.mu, rule.without_spikes(grads, state.variance))
+        scaled, errors = rule.onebit_mean(_adam.scale(own_mu, scales), state.errors)
+        mu = _adam.scale(scaled, 1 / scales)
         gain = 1 / (1 - b1)
         implied_grads = jax.tree.map(lambda new, old: (new - b1 * old) * gain, mu, state.mu)
-        fresh_nu = _trees.unfused(rule.second_moment(state.fresh_nu, implied_grads))
-        # Waiting for the old momentum's last reader lets the new take its place without a copy.
-        mu = optax.tree.add_scale(mu, 0.0, fresh_nu)
-        phase = jnp.int32(_adam.ONEBIT)
+        fresh_nu = _xla.unfused(rule.second_moment(state.fresh_nu, implied_grads))
+        mu, phase = _xla.after(fresh_nu, mu), jnp.int32(_adam.ONEBIT)
         return state._replace(phase=phase, mu=mu, fresh_nu=fresh_nu, errors=errors)
 
-    @_axis.branch("dense")
-    def trust_ratios(state: OneBitLambState, params: optax.Params) -> LayerState:
-        param_norms = _norms(_trees.float32(params))
-        direction_norms = _norms(directions(state, params, False)[1])
+    def directions(state: OneBitLambState, decay: Stacked, frozen: Any) -> tuple[Any, Any]:
+        """Adam's direction, without and with weight decay."""
+        adam = rule.direction(state.mu, state.variance, state.count, frozen)
+        return adam, optax.tree.add(adam, decay)
+
+    @branch("dense", PASSING)
+    def trust_ratios(params: Stacked, strengths: jax.Array, state: OneBitLambState) -> Any:
+        param_norms = _norms(params)
+        direction_norms = _norms(directions(state, _adam.scale(params, strengths), False)[1])
         defined = (param_norms > 0) & (direction_norms > 0)
         trust = jnp.clip(_ratio(param_norms, direction_norms), min_coeff, max_coeff)
         average = coeff_beta * state.layers.average + (1 - coeff_beta) * trust
         sizes = jnp.sqrt(_adam.leaf_means(jax.tree.map(jnp.square, state.mu)))
-        return state.layers._replace(
+        layers = state.layers._replace(
             coefficient=jnp.where(defined, trust, 1),
             average=jnp.where(defined, average, state.layers.average),
             average_count=state.layers.average_count + defined.astype(jnp.int32),
             momentum_scale=_ratio(_adam.mean_of_positive(sizes), sizes),
         )
+        return state._replace(layers=layers)
 
-    @_axis.branch("onebit")
-    def adjusted_ratios(state: OneBitLambState, params: optax.Params) -> LayerState:
+    @branch("onebit")
+    def adjusted_ratios(params: Stacked, strengths: jax.Array, state: OneBitLambState) -> Any:
         layers, variance = state.layers, state.variance
         frozen = rule.root(variance.nu, variance.count)
         ratios = optax.tree.div(frozen, rule.root(state.fresh_nu, state.count))
-        factor = _adam.per_leaf(jax.tree.map(lambda ratio: jnp.max(ratio, initial=0), ratios))
+        factor = ratios.reduce(lambda ratio: jnp.max(ratio, initial=0))
         if not (isinstance(weight_decay, int | float) and weight_decay == 0):
             # The part of the step that is weight decay needs no adjustment.
-            adam_share = jnp.minimum(1, _ratio(*map(_norms, directions(state, params, True))))
+            both = directions(state, _adam.scale(params, strengths), True)
+            adam_share = jnp.minimum(1, _ratio(*map(_norms, both)))
             factor = adam_share * factor + (1 - adam_share)
         factor = jnp.clip(factor, factor_min, factor_max)
         change = factor_threshold * layers.factor
         factor = jnp.clip(factor, layers.factor - change, layers.factor + change)
         average = _ratio(layers.average, rule.correction(coeff_beta, layers.average_count))
         average = jnp.where(layers.average_count > 0, average, 1)
-        return layers._replace(coefficient=average * factor, factor=factor)
+        return state._replace(layers=layers._replace(coefficient=average * factor, factor=factor))
+
+    def step(params: optax.Params, grads: Stacked, state: OneBitLambState) -> Any:
+        rate, strength = (_finish.current(x, state.count) for x in (learning_rate, weight_decay))
+        strengths = jnp.where(jnp.array(_finish.decaying(params, weight_decay_mask)), strength, 0)
+        weights = grads.alike(_trees.float32(params))
+        state = state._replace(count=optax.safe_increment(state.count))
+        frozen = state.count > freeze_step
+        moments = [functools.partial(fn, grads) for fn in (warm_up, compressed)]
+        ratios = [
+            functools.partial(fn, weights, strengths) for fn in (trust_ratios, adjusted_ratios)
+        ]
+        state = _xla.in_turn(state, (frozen, moments), (frozen, ratios))
+        _, direction = directions(state, _adam.scale(weights, strengths), frozen)
+        return _adam.scale(direction, -rate * state.layers.coefficient), state
 
     def update(
         updates: optax.Updates, state: OneBitLambState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, OneBitLambState]:
         _checks.has_params("onebit_lamb", params)
-        _axis.require_local(updates, axis_name)
-        rate = _adam.current(learning_rate, state.count)
-        state = state._replace(
-            count=optax.safe_increment(state.count), errors=onebit.localize(state.errors, axis_name)
-        )
-        frozen = state.count > freeze_step
-        # Two conditionals, since XLA:CPU copies a variance that one branch both reads and returns.
-        state = lax.cond(frozen, compressed, warm_up, _trees.float32(updates), state)
-        layers = lax.cond(frozen, adjusted_ratios, trust_ratios, state, params)
-        state = state._replace(layers=layers)
-        # Computed again, since a result of the branches would be a temporary copy of the model.
-        _, direction = directions(state, params, frozen)
-        return _trees.cast_like(_scale(direction, -rate * state.layers.coefficient), params), state
+        updates, state = _adam.on_stacks(functools.partial(step, params), axis_name, updates, state)
+        return _trees.as_updates(updates, params), state
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))

@@ -1,15 +1,18 @@
 """0/1 Adam: ever rarer variance refreshes, then local steps between 1-bit exchanges."""
 
+import enum
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from demo_optax import _axis, _checks, _trees
+from demo_optax import _checks, _offsets, _trees, _xla, hooks
+from demo_optax._branches import PASSING, branch
+from demo_optax._stacks import Stacked
 from demo_optax.exchange import onebit
-from demo_optax.optimizers import _adam
+from demo_optax.optimizers import _adam, _finish
 
 
 class Interval(NamedTuple):
@@ -52,6 +55,26 @@ class ZeroOneAdamState(NamedTuple):
     errors: onebit.OneBitErrors
 
 
+@hooks.offset.register(ZeroOneAdamState)
+def _offset(state: ZeroOneAdamState) -> optax.Updates:
+    return state.offset
+
+
+@hooks.metrics.register(ZeroOneAdamState)
+def _metrics(state: ZeroOneAdamState) -> dict[str, jax.Array]:
+    drift = _trees.squared_norm(state.offset) / state.errors.position.size
+    return {
+        "onebit/phase": state.phase,
+        "zero_one/exchange_interval": state.exchange_interval.steps,
+        "zero_one/variance_interval": state.variance_interval.steps,
+        "zero_one/local_drift": jnp.sqrt(drift),
+    }
+
+
+class _Step(enum.IntEnum):
+    REFRESH_VARIANCE, EXCHANGE_GRADS, STAY_LOCAL, EXCHANGE_PROGRESS = range(4)
+
+
 def zero_one_adam(
     learning_rate: optax.ScalarOrSchedule,
     *,
@@ -67,6 +90,7 @@ def zero_one_adam(
     weight_decay_mask: Any = None,
     bias_correction: bool = True,
     max_update: jax.typing.ArrayLike | None = 1.0,
+    warmup_dtype: jax.typing.DTypeLike = "float32",
 ) -> optax.GradientTransformationExtraArgs:
     """The 0/1 Adam optimizer.
 
@@ -76,7 +100,7 @@ def zero_one_adam(
 
     The parameters stay the same on all workers. A worker's own progress is an offset in its state,
     which `worker_grads` and `local_params` add. So this must come last in its chain: a later
-    transformation would not see the offset.
+    transformation would not see the offset, and `distribute` refuses one.
 
     The arguments not listed here are those of `onebit_adam`.
 
@@ -110,37 +134,29 @@ def zero_one_adam(
     _checks.integer("local_step_scaler", local_step_scaler)
     _checks.integer("var_update_scaler", var_update_scaler)
     _checks.integer("local_step_clipper", local_step_clipper)
-    rule = _adam.Rule(b1, b2, eps, bias_correction, max_update)
+    rule = _adam.Rule(b1, b2, eps, bias_correction, max_update, axis_name, warmup_dtype)
 
     def init(params: optax.Params) -> ZeroOneAdamState:
         return ZeroOneAdamState(
-            count=jnp.zeros((), jnp.int32),
-            phase=jnp.int32(_adam.DENSE),
-            variance=_adam.init_variance(params),
-            mu=_trees.float32_zeros(params),
-            offset=_trees.float32_zeros(params),
-            mu_offset=_trees.float32_zeros(params),
+            **rule.init(params),
+            offset=optax.tree.zeros_like(params, jnp.float32),
+            mu_offset=optax.tree.zeros_like(params, jnp.float32),
             rate_sum=jnp.zeros((), jnp.float32),
             variance_interval=Interval(jnp.int32(1), jnp.int32(0)),
             exchange_interval=Interval(jnp.int32(1), jnp.int32(0)),
-            errors=onebit.init(params, axis_name),
         )
 
-    @_axis.branch("dense")
-    def refresh_variance(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
-        grads = _axis.mean(grads, axis_name)
-        return rate, state._replace(
-            phase=jnp.int32(_adam.DENSE),
-            mu=rule.momentum(state.mu, grads),
-            variance=rule.refresh(state.variance, grads),
+    @branch("dense", PASSING)
+    def refresh_variance(grads: Stacked, state: ZeroOneAdamState) -> ZeroOneAdamState:
+        return rule.adam_step(rule.dense_mean(grads), state)._replace(
             variance_interval=state.variance_interval.use(var_update_scaler),
             errors=carry_over(state.errors, state.count),
         )
 
-    @_axis.branch("onebit")
-    def exchange_grads(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
-        grads, errors = onebit.mean(grads, state.errors, axis_name)
-        return rate, state._replace(
+    @branch("onebit", PASSING)
+    def exchange_grads(grads: Stacked, state: ZeroOneAdamState) -> ZeroOneAdamState:
+        grads, errors = rule.onebit_mean(rule.without_spikes(grads, state.variance), state.errors)
+        return state._replace(
             phase=jnp.int32(_adam.ONEBIT),
             mu=rule.momentum(state.mu, grads),
             errors=carry_over(errors, state.count),
@@ -150,76 +166,71 @@ def zero_one_adam(
         # Errors of gradients mean nothing to the second phase, which exchanges displacements.
         return onebit.forget(errors, count > var_freeze_step)
 
-    def move(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array, due: Any) -> Any:
-        """The offsets after a local step. If an exchange is due, in the units that it averages."""
+    def local_step(grads: Stacked, rate: jax.Array, state: ZeroOneAdamState) -> ZeroOneAdamState:
+        grads = rule.without_spikes(grads, state.variance)
         own_mu = rule.momentum(optax.tree.add(state.mu, state.mu_offset), grads)
-        mu_offset = _trees.unfused(optax.tree.sub(own_mu, state.mu))
-        # Rebuilt from the new offset, so that the old one can be overwritten without a copy.
+        mu_offset = _xla.unfused(optax.tree.sub(own_mu, state.mu))
         own_mu = optax.tree.add(state.mu, mu_offset)
         direction = rule.direction(own_mu, state.variance, state.count, True)
-        offset = optax.tree.add_scale(state.offset, -rate, direction)
-        units = jax.tree.map(lambda root: jnp.where(due, root, 1), rule.safe_root(state.variance))
-        return optax.tree.mul(offset, units), mu_offset
+        return state._replace(
+            offset=optax.tree.add_scale(state.offset, -rate, direction),
+            mu_offset=mu_offset,
+            rate_sum=state.rate_sum + rate,
+            exchange_interval=state.exchange_interval.use(local_step_scaler, local_step_clipper),
+        )
 
-    def advance(state: ZeroOneAdamState, rate: jax.Array) -> ZeroOneAdamState:
-        interval = state.exchange_interval.use(local_step_scaler, local_step_clipper)
-        return state._replace(rate_sum=state.rate_sum + rate, exchange_interval=interval)
+    @branch("local")
+    def stay_local(state: ZeroOneAdamState) -> ZeroOneAdamState:
+        return state._replace(phase=jnp.int32(_adam.LOCAL))
 
-    @_axis.branch("local")
-    def stay_local(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
-        return jnp.zeros_like(rate), advance(state, rate)._replace(phase=jnp.int32(_adam.LOCAL))
-
-    @_axis.branch("sync")
-    def exchange_progress(grads: optax.Updates, state: ZeroOneAdamState, rate: jax.Array) -> Any:
-        state = advance(state, rate)
-        progress, errors = onebit.mean(state.offset, state.errors, axis_name)
-        # The momentum that makes the mean progress in one step, at the sum of the rates.
-        mu = optax.tree.scale(-rule.correction(b1, state.count) / state.rate_sum, progress)
-        return state.rate_sum, state._replace(
+    @branch("sync", local_step_clipper)
+    def exchange_progress(state: ZeroOneAdamState) -> ZeroOneAdamState:
+        # The paper's u: the sum of the local momenta, each times its rate, with the sign of a step.
+        progress = optax.tree.mul(state.offset, rule.safe_root(state.variance))
+        progress, errors = rule.onebit_mean(progress, state.errors)
+        return state._replace(
             phase=jnp.int32(_adam.ONEBIT),
-            mu=mu,
+            # The momentum that makes the mean progress in one step, at the sum of the rates.
+            mu=optax.tree.scale(-rule.correction(b1, state.count) / state.rate_sum, progress),
             rate_sum=jnp.zeros_like(state.rate_sum),
             errors=errors,
-            # Zeros that wait for the offset's last reader can take its place without a copy.
-            offset=optax.tree.scale(0.0, errors.worker),
+            offset=_xla.after(errors.worker, optax.tree.zeros_like(state.offset)),
             mu_offset=optax.tree.zeros_like(state.mu_offset),
         )
+
+    def step(rate: jax.Array, grads: Stacked, state: ZeroOneAdamState) -> Any:
+        count, rate_sum = optax.safe_increment(state.count), state.rate_sum + rate
+        first_phase = count - 1 <= var_freeze_step
+        refresh_due = count % state.variance_interval.steps == 0
+        # A window whose rates are all zero has no progress to share.
+        exchange_due = (count % state.exchange_interval.steps == 0) & (rate_sum > 0)
+        kind = jnp.where(
+            first_phase,
+            jnp.where(refresh_due, _Step.REFRESH_VARIANCE, _Step.EXCHANGE_GRADS),
+            jnp.where(exchange_due, _Step.EXCHANGE_PROGRESS, _Step.STAY_LOCAL),
+        )
+        steps = {
+            _Step.REFRESH_VARIANCE: functools.partial(refresh_variance, grads),
+            _Step.EXCHANGE_GRADS: functools.partial(exchange_grads, grads),
+            _Step.STAY_LOCAL: stay_local,
+            _Step.EXCHANGE_PROGRESS: exchange_progress,
+        }
+        state = _xla.in_turn(
+            state._replace(count=count),
+            (first_phase, [functools.partial(local_step, grads, rate), lambda same: same]),
+            (kind, [steps[kind] for kind in _Step]),
+        )
+        shared_rate = jnp.where(first_phase, rate, jnp.where(exchange_due, rate_sum, 0))
+        direction = rule.direction(state.mu, state.variance, count, state.variance.count < count)
+        return optax.tree.scale(-shared_rate, direction), state
 
     def update(
         updates: optax.Updates, state: ZeroOneAdamState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, ZeroOneAdamState]:
         _checks.has_params("zero_one_adam", params)
-        _axis.require_local(updates, axis_name)
-        rate, strength = (_adam.current(x, state.count) for x in (learning_rate, weight_decay))
-        count = optax.safe_increment(state.count)
-        state = state._replace(
-            count=count,
-            offset=_axis.vary(state.offset, axis_name),
-            mu_offset=_axis.vary(state.mu_offset, axis_name),
-            errors=onebit.localize(state.errors, axis_name),
-        )
-        refresh_due = count % state.variance_interval.steps == 0
-        # A window whose rates are all zero has no progress to share.
-        exchange_due = (count % state.exchange_interval.steps == 0) & (state.rate_sum + rate > 0)
-        first_phase, grads = count - 1 <= var_freeze_step, _trees.float32(updates)
-        # Apart from the switch, since XLA:CPU copies what one branch both reads and returns.
-        offset, mu_offset = lax.cond(
-            first_phase,
-            lambda: (state.offset, state.mu_offset),
-            lambda: move(grads, state, rate, exchange_due),
-        )
-        # Each branch returns the rate at which the shared weights follow the shared momentum.
-        shared_rate, state = lax.switch(
-            jnp.where(first_phase, jnp.where(refresh_due, 0, 1), jnp.where(exchange_due, 3, 2)),
-            (refresh_variance, exchange_grads, stay_local, exchange_progress),
-            grads,
-            state._replace(offset=offset, mu_offset=mu_offset),
-            rate,
-        )
-        any_compressed = state.variance.count < count
-        direction = rule.direction(state.mu, state.variance, count, any_compressed)
-        step = optax.tree.scale(-shared_rate, direction)
-        step = _adam.add_decay(step, params, -rate * strength, weight_decay_mask)
-        return _trees.cast_like(step, params), state
+        rate, strength = (_finish.current(x, state.count) for x in (learning_rate, weight_decay))
+        updates, state = _adam.on_stacks(functools.partial(step, rate), axis_name, updates, state)
+        updates = _finish.add_decay(updates, params, -rate * strength, weight_decay_mask)
+        return _offsets.final(_trees.as_updates(updates, params)), state
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))

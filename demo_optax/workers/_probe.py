@@ -4,13 +4,20 @@ vmap tracks exactly that: with batched gradients and the worker axis as its name
 out batched depends on a worker's own data. This covers stock transformations too.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _trees
+from demo_optax import _offsets, _trees
+
+_OTHER_GRADIENTS = (
+    "distribute needs gradients and updates that are shaped like the parameters. That rules out "
+    "optax.lookahead, and transformations of per-example gradients such as optax.contrib.dpsgd: "
+    "apply those in your own step."
+)
 
 
 def per_worker_leaves(
@@ -21,37 +28,61 @@ def per_worker_leaves(
     workers: int,
     extra_args: dict[str, Any],
 ) -> list[bool]:
-    """A flag for each leaf of `state`. Refuses a `tx` whose updates would differ."""
+    """A flag for each leaf of `state`. Refuses a `tx` whose workers would diverge."""
+    if any(_trees.find(params, lambda node: isinstance(node, optax.LookaheadParams))):
+        raise ValueError(_OTHER_GRADIENTS)
+
+    @jax.jit  # so that it is traced once
+    def update(grads: Any, state: Any, params: Any) -> Any:
+        updates, state = tx.update(grads, state, params, **extra_args)
+        if list(map(jnp.shape, jax.tree.leaves(updates))) != [
+            x.shape for x in jax.tree.leaves(params)
+        ]:
+            raise ValueError(_OTHER_GRADIENTS)
+        return jax.tree.leaves(updates), jax.tree.leaves(state)
+
+    paths = [path for path, _ in jax.tree.leaves_with_path(params)]
     flags = [False] * len(jax.tree.leaves(state))
     # A leaf that differs after one step can make others differ in the next.
     while True:
-        update_flags, state_flags = _trace(tx, params, state, flags, axis_name, workers, extra_args)
-        paths = [path for path, _ in jax.tree.leaves_with_path(params)]
-        for path, differs in zip(paths, update_flags, strict=True):
-            if differs:
-                raise ValueError(
-                    f"The update of params{jax.tree_util.keystr(path)} would differ between "
-                    f"workers, so their weights would diverge. Pass axis_name={axis_name!r} to the "
-                    f"optimizer; put demo_optax.dense_mean({axis_name!r}) before a stock "
-                    "optimizer, in every branch of optax.partition and for leaves that "
-                    "optax.masked leaves out; and use demo_optax.apply_if_all_finite, not "
-                    "optax.apply_if_finite."
-                )
+        update_flags, state_flags = _batched(update, params, state, flags, axis_name, workers)
+        if any(update_flags):
+            raise ValueError(
+                f"The update of params{jax.tree_util.keystr(paths[update_flags.index(True)])} would "
+                f"differ between workers, so their weights would diverge. Pass axis_name="
+                f"{axis_name!r} to the optimizer; put demo_optax.dense_mean({axis_name!r}) before "
+                "a stock optimizer, in every branch of optax.partition and for leaves that "
+                "optax.masked leaves out; and use demo_optax.apply_if_all_finite, not "
+                "optax.apply_if_finite. Any other wrapper that reads the gradients itself, such as "
+                "optax.contrib.mechanize, sees only its own worker's: put it after the exchange."
+            )
         grown = [old or new for old, new in zip(flags, state_flags, strict=True)]
         if grown == flags:
-            return flags
+            break
         flags = grown
 
+    if offsets := _offsets.marked(state):
+        traced = jax.make_jaxpr(update, axis_env=[(axis_name, workers)])(params, state, params)
+        for path, unchanged in zip(paths, _offsets.unchanged(traced.jaxpr), strict=False):
+            if _trees.param_name(path) in offsets and not unchanged:
+                raise ValueError(
+                    f"A later link changes the update of params{jax.tree_util.keystr(path)}, but "
+                    "not the local progress at which the workers differentiate. Make the optimizer "
+                    "with local steps the last link. To freeze leaves, route them past it with "
+                    "optax.selective_transform or optax.partition."
+                )
+    return flags
 
-def _trace(
-    tx: optax.GradientTransformationExtraArgs,
+
+def _batched(
+    update: Callable[..., Any],
     params: Any,
     state: Any,
     flags: list[bool],
     axis_name: str,
     workers: int,
-    extra_args: dict[str, Any],
 ) -> tuple[list[bool], list[bool]]:
+    """Which updates and state leaves differ, if the gradients and the flagged leaves do."""
     seen = []
 
     @jax.custom_batching.custom_vmap
@@ -63,23 +94,27 @@ def _trace(
         seen.append(batched[0])
         return outputs, batched[0]
 
-    def step(marker: jax.Array, params: Any, state: Any) -> Any:
-        def own(leaf: jax.Array) -> jax.Array:
-            return jnp.where(marker, leaf, leaf)
-
-        leaves = zip(jax.tree.leaves(state), flags, strict=True)
-        state = _trees.refill(state, [own(leaf) if flag else leaf for leaf, flag in leaves])
-        updates, state = tx.update(jax.tree.map(own, params), state, params, **extra_args)
+    def step(marker: jax.Array, grads: Any, leaves: Any, params: Any) -> Any:
         # The marker is passed on so that the rule runs even when nothing else is batched.
-        return report((jax.tree.leaves(updates), jax.tree.leaves(state), marker))
+        return report((*update(grads, _trees.refill(state, leaves), params), marker))
 
-    mapped = jax.vmap(step, (0, None, None), axis_name=axis_name)
+    def by_worker(leaf: Any) -> Any:
+        return jax.ShapeDtypeStruct((workers, *leaf.shape), leaf.dtype)
+
+    leaves = [
+        by_worker(x) if own else x for x, own in zip(jax.tree.leaves(state), flags, strict=True)
+    ]
+    mapped = jax.vmap(
+        step, (0, 0, [0 if own else None for own in flags], None), axis_name=axis_name
+    )
+    marker = jax.ShapeDtypeStruct((workers,), bool)
     try:
-        jax.eval_shape(mapped, jax.ShapeDtypeStruct((workers,), bool), params, state)
-    except TypeError as error:
-        error.add_note(
-            "If the optimizer's update requires extra arguments, give distribute an example of "
-            "each: example_extra_args={'value': 0.0}."
-        )
+        jax.eval_shape(mapped, marker, jax.tree.map(by_worker, params), leaves, params)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, TypeError) or "must be provided" in str(error):
+            error.add_note(
+                "If the optimizer's update requires extra arguments, give distribute an example of "
+                "each: example_extra_args={'value': 0.0}."
+            )
         raise
-    return seen[0][0], seen[0][1]
+    return list(seen[0][0]), list(seen[0][1])

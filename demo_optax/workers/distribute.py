@@ -2,20 +2,22 @@
 
 import dataclasses
 import functools
+import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _axis, _checks, _shards, _specs, _trees
-from demo_optax.workers import _probe
+from demo_optax import _axis, _checks, _compat, _shards, _specs, _trees
+from demo_optax.workers import _probe, _replicas
 
 
 @dataclasses.dataclass(frozen=True)
-class StateLayout:
+class Placement:
     """A distributed state: its abstract leaves, which of them have a worker axis, their specs."""
 
     worker: _shards.Worker
@@ -37,7 +39,7 @@ class Distributor:
     axis_name: str
     param_specs: Any
     example_extra_args: dict[str, Any]
-    _layouts: dict[Any, StateLayout] = dataclasses.field(default_factory=dict, init=False)
+    _placements: dict[Any, Placement] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def workers(self) -> int:
@@ -48,19 +50,19 @@ class Distributor:
         sizes = {name: size for name, size in self.mesh.shape.items() if name != self.axis_name}
         return sizes if any(size > 1 for size in sizes.values()) else {}
 
-    def layout(self, params: Any) -> StateLayout:
+    def placement(self, params: Any) -> Placement:
         splits = _specs.param_splits(params, self.mesh, self.axis_name, self.param_specs)
         params = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), params
         )
         key = (jax.tree.structure(params), *jax.tree.leaves(params), *splits.values())
-        if key not in self._layouts:
+        if key not in self._placements:
             worker = _shards.Worker(self.axis_name, self.workers, self.inner_axes, splits)
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                self._layouts[key] = self._find_layout(params, worker)
-        return self._layouts[key]
+                self._placements[key] = self._find_placement(params, worker)
+        return self._placements[key]
 
-    def _find_layout(self, params: Any, worker: _shards.Worker) -> StateLayout:
+    def _find_placement(self, params: Any, worker: _shards.Worker) -> Placement:
         def abstract_state(worker: _shards.Worker) -> Any:
             with _shards.inside(worker):
                 # A new function each time, since JAX's trace cache cannot see the worker.
@@ -75,12 +77,15 @@ class Distributor:
             )
         if worker.inner_axes:
             state = abstract_state(worker)
+        by_device = tuple(path for path, _ in _trees.find(state, _specs.is_per_device))
         leaves, specs = [], []
         for (path, leaf), own in zip(jax.tree.leaves_with_path(state), per_worker, strict=True):
             axes = _specs.state_axes(path, leaf, worker.splits, self.mesh)
+            if any(path[: len(prefix)] == prefix for prefix in by_device):
+                axes = (tuple(name for name, size in worker.inner_axes.items() if size > 1),)
             leaves.append(jax.ShapeDtypeStruct((self.workers,) * own + leaf.shape, leaf.dtype))
             specs.append(_shards.spec(((self.axis_name,),) * own + axes))
-        return StateLayout(worker, _trees.refill(state, leaves), per_worker, specs)
+        return Placement(worker, _trees.refill(state, leaves), per_worker, specs)
 
     def in_mesh(self) -> Any:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
@@ -91,13 +96,13 @@ class Distributor:
                 "Call a distributed optimizer's init outside shard_map, and pass the state in with "
                 "the specs from demo_optax.state_specs."
             )
-        layout = self.layout(params)
+        placement = self.placement(params)
 
         def create(params: optax.Params) -> list[jax.Array]:
-            with _shards.inside(layout.worker):
+            with _shards.inside(placement.worker):
                 leaves = jax.tree.leaves(self.tx.init(params))
-            shapes = jax.tree.leaves(layout.state)
-            # The cast drops weak types, which would make the step compile a second time.
+            shapes = jax.tree.leaves(placement.state)
+            # A weak type would make the step compile a second time.
             return [
                 jnp.broadcast_to(leaf, like.shape).astype(like.dtype)
                 for leaf, like in zip(leaves, shapes, strict=True)
@@ -106,10 +111,10 @@ class Distributor:
         def create_in_mesh(params: optax.Params) -> list[jax.Array]:
             with self.in_mesh():
                 axes = _specs.explicit_axes(self.mesh)
-                return _specs.as_auto(create, self.mesh, axes, layout.specs)(params)
+                return _specs.as_auto(create, self.mesh, axes, placement.specs)(params)
 
-        shardings = [NamedSharding(self.mesh, spec) for spec in layout.specs]
-        return layout.fill(jax.jit(create_in_mesh, out_shardings=shardings)(params))
+        shardings = [NamedSharding(self.mesh, spec) for spec in placement.specs]
+        return placement.fill(jax.jit(create_in_mesh, out_shardings=shardings)(params))
 
     def update(
         self,
@@ -118,6 +123,8 @@ class Distributor:
         params: optax.Params | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
+        # Line searches take functions, which cannot cross into a mapped function as arrays do.
+        extra_args = _trees.hide(extra_args, (jax.Array, np.ndarray, np.generic, numbers.Number))
         if _axis.is_manual(self.axis_name):
             return self._update_in_shard_map(updates, state, params, extra_args)
         return self._jitted_update(updates, state, params, extra_args)
@@ -130,31 +137,31 @@ class Distributor:
     def _update_on_mesh(self, grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
         self._check_grads(grads, params)
         like = jax.tree.map(self._one_workers, grads) if params is None else params
-        layout = self.layout(like)
-        self._check_state(state, layout, self.workers)
+        placement = self.placement(like)
+        self._check_state(state, placement, self.workers)
         axis = self.axis_name
-        state_specs = [P(axis) if own else P() for own in layout.per_worker]
+        state_specs = [P(axis) if own else P() for own in placement.per_worker]
 
         def on_worker(grads: Any, leaves: Any, params: Any, extra_args: Any) -> Any:
             grads = jax.tree.map(lambda grad: grad[0], grads)
-            return self._step(grads, leaves, params, extra_args, layout)
+            return self._step(grads, leaves, params, extra_args, placement)
 
         def on_mesh(*args: Any) -> Any:
             # The probe has shown what is replicated, and check_vma would reject set_to_zero.
-            updates, leaves = _shards.shard_map(
+            updates, leaves = _compat.shard_map(
                 on_worker,
                 in_specs=(P(axis), state_specs, P(), P()),
                 out_specs=(P(), state_specs),
                 axis_names=set(self.mesh.axis_names) - set(self.inner_axes),
             )(*args)
-            return updates, jax.lax.with_sharding_constraint(leaves, layout.specs)
+            return updates, jax.lax.with_sharding_constraint(leaves, placement.specs)
 
         update_specs = jax.tree.map(lambda leaf: _shards.spec(_specs.known_axes(leaf)), like)
-        out_specs = (_trees.refill(grads, jax.tree.leaves(update_specs)), layout.specs)
+        out_specs = (_trees.refill(grads, jax.tree.leaves(update_specs)), placement.specs)
         with self.in_mesh():
             run = _specs.as_auto(on_mesh, self.mesh, _specs.explicit_axes(self.mesh), out_specs)
             updates, leaves = run(grads, jax.tree.leaves(state), params, extra_args)
-        return updates, _trees.refill(state, leaves)
+        return _specs.anchor((updates, _trees.refill(state, leaves)), self.mesh)
 
     def _update_in_shard_map(self, grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
         if any(map(_axis.is_manual, self.inner_axes)):
@@ -165,22 +172,23 @@ class Distributor:
                 "worker axis and call update outside it."
             )
         _axis.require_local(grads, self.axis_name)
-        layout = self.layout(grads if params is None else params)
-        self._check_state(state, layout, 1)
-        return self._step(grads, state, params, extra_args, layout)
+        placement = self.placement(grads if params is None else params)
+        self._check_state(state, placement, 1)
+        return self._step(grads, state, params, extra_args, placement)
 
     def _step(
-        self, grads: Any, state: Any, params: Any, extra_args: Any, layout: StateLayout
+        self, grads: Any, state: Any, params: Any, extra_args: Any, placement: Placement
     ) -> Any:
         """One worker's update, on a state whose own leaves have a leading axis of length 1."""
 
         def on_own_leaves(fn: Any, state: Any) -> list[jax.Array]:
-            leaves = zip(jax.tree.leaves(state), layout.per_worker, strict=True)
+            leaves = zip(jax.tree.leaves(state), placement.per_worker, strict=True)
             return [fn(leaf) if own else leaf for leaf, own in leaves]
 
-        inner = _trees.refill(layout.state, on_own_leaves(lambda leaf: leaf[0], state))
-        with _shards.inside(layout.worker):
-            updates, inner = self.tx.update(grads, inner, params, **extra_args)
+        inner = _trees.refill(placement.state, on_own_leaves(lambda leaf: leaf[0], state))
+        with _shards.inside(placement.worker):
+            grads = _replicas.agree(grads, placement.worker)
+            updates, inner = self.tx.update(grads, inner, params, **_trees.reveal(extra_args))
         return updates, _trees.refill(state, on_own_leaves(lambda leaf: leaf[None], inner))
 
     def _one_workers(self, grad: jax.Array) -> jax.ShapeDtypeStruct:
@@ -202,14 +210,14 @@ class Distributor:
                     "averaged: use demo_optax.worker_grads instead."
                 )
 
-    def _check_state(self, state: Any, layout: StateLayout, rows: int) -> None:
-        leaves, expected = map(jax.tree.leaves_with_path, (state, layout.state))
+    def _check_state(self, state: Any, placement: Placement, rows: int) -> None:
+        leaves, expected = map(jax.tree.leaves_with_path, (state, placement.state))
         if len(leaves) != len(expected):
             raise ValueError(
                 f"The optimizer state has {len(leaves)} arrays where {len(expected)} are expected. "
                 "Create it with this optimizer's init, from these parameters."
             )
-        triples = zip(leaves, expected, layout.per_worker, strict=True)
+        triples = zip(leaves, expected, placement.per_worker, strict=True)
         for (path, leaf), (wanted, like), own in triples:
             shape = (rows, *like.shape[1:]) if own else like.shape
             if jnp.shape(leaf) != shape or _trees.param_name(path) != _trees.param_name(wanted):
@@ -297,6 +305,6 @@ def state_specs(
     """
     if not isinstance(tx, Distributed):
         raise ValueError("tx must be the result of demo_optax.distribute, with nothing around it.")
-    layout = tx.distributor.layout(params)
-    own = [P(layout.worker.axis_name) if own else P() for own in layout.per_worker]
-    return layout.fill(own if worker_axis_only else layout.specs)
+    placement = tx.distributor.placement(params)
+    own = [P(placement.worker.axis_name) if own else P() for own in placement.per_worker]
+    return placement.fill(own if worker_axis_only else placement.specs)

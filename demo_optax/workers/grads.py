@@ -8,42 +8,14 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _axis, _checks, _shards, _specs, _trees
-from demo_optax.optimizers.zero_one_adam import ZeroOneAdamState
-
-Offsets = dict[_trees.Names, jax.Array]
-
-
-def _offsets(opt_state: optax.OptState) -> Offsets:
-    return {
-        _trees.param_name(path): leaf
-        for _, state in _trees.find(opt_state, ZeroOneAdamState)
-        for path, leaf in jax.tree.leaves_with_path(state.offset)
-    }
-
-
-def _shift(params: optax.Params, offsets: Offsets) -> optax.Params:
-    unknown = offsets.keys() - {_trees.param_name(p) for p, _ in jax.tree.leaves_with_path(params)}
-    if unknown:
-        raise ValueError(
-            f"opt_state holds local progress for {'/'.join(min(unknown))!r}, which is not among "
-            "the parameters. Pass the same tree of parameters as the optimizer's init got."
-        )
-
-    def shift(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
-        offset = offsets.get(_trees.param_name(path))
-        if offset is None:
-            return leaf
-        return (leaf.astype(offset.dtype) + offset.reshape(leaf.shape)).astype(leaf.dtype)
-
-    return jax.tree.map_with_path(shift, params)
+from demo_optax import _axis, _checks, _compat, _offsets, _shards, _specs, _trees
 
 
 def local_params(params: optax.Params, opt_state: optax.OptState, axis_name: str) -> optax.Params:
     """The point at which a worker differentiates, inside `shard_map`, `pmap` or `vmap`.
 
     It marks the parameters as differing between workers, which keeps `jax.grad` from summing the
-    gradients, and adds the worker's own progress under `zero_one_adam`. Call it outside the
+    gradients, and adds the worker's own progress, if it takes local steps. Call it outside the
     differentiated function, and give the original parameters to the optimizer.
 
     Args:
@@ -55,7 +27,7 @@ def local_params(params: optax.Params, opt_state: optax.OptState, axis_name: str
         A tree like `params`.
     """
     _axis.size(axis_name)
-    return _shift(_axis.vary(params, axis_name), _offsets(opt_state))
+    return _offsets.shift(_axis.vary(params, axis_name), _offsets.of(opt_state))
 
 
 def worker_grads(
@@ -120,22 +92,20 @@ def worker_grads(
         key: jax.Array | None = None,
     ) -> Any:
         # Only arrays cross into the mapped function, so flags and callables stay what they are.
-        arg_leaves = jax.tree.leaves(args)
-        arrays = {i: leaf for i, leaf in enumerate(arg_leaves) if isinstance(leaf, jax.Array)}
+        return run((params, _trees.hide(args), key), _offsets.of(opt_state), batch)
 
-        def one(shared: Any, own: Any) -> Any:
-            (params, arrays, key), (offsets, batch, index) = shared, own
-            rest = _trees.refill(args, [arrays.get(i, leaf) for i, leaf in enumerate(arg_leaves)])
-            keyword = {} if key is None else {"key": jax.random.fold_in(key, index)}
-            return value_and_grad(_shift(params, offsets), batch, *rest, **keyword)
+    def one(shared: Any, own: Any) -> Any:
+        (params, args, key), (offsets, batch, index) = shared, own
+        keyword = {} if key is None else {"key": jax.random.fold_in(key, index)}
+        params = _offsets.shift(params, offsets)
+        return value_and_grad(params, batch, *_trees.reveal(args), **keyword)
 
-        @jax.jit
-        def run(shared: Any, offsets: Any, batch: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                own = (offsets, jax.tree.map_with_path(split, batch), jnp.arange(workers))
-                return on_each_worker(one, shared, own)
-
-        return run((params, arrays, key), _offsets(opt_state), batch)
+    @jax.jit
+    def run(shared: Any, offsets: Any, batch: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            own = (offsets, jax.tree.map_with_path(split, batch), jnp.arange(workers))
+            results = on_each_worker(one, shared, own)
+        return _specs.anchor(results, mesh)
 
     def on_each_worker(one: Callable[..., Any], shared: Any, own: Any) -> Any:
         """A shard_map, since under vmap XLA gathers the inputs of convolutions, FFTs and top-k."""
@@ -149,7 +119,7 @@ def worker_grads(
             return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], results)
 
         # With check_vma on, the gradients would be summed and ordinary scans refused.
-        mapped = _shards.shard_map(
+        mapped = _compat.shard_map(
             on_worker, in_specs=(P(), P(axis_name)), out_specs=P(axis_name), axis_names={axis_name}
         )
         grad_specs = jax.tree.map(

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from demo_optax import _axis, _checks, _trees
+from demo_optax import _axis, _branches, _checks, _trees, hooks
 from demo_optax.workers.distribute import refuse_distributed
 
 
@@ -28,21 +27,23 @@ class ApplyIfAllFiniteState(NamedTuple):
     inner_state: optax.OptState
 
 
+@hooks.metrics.register(ApplyIfAllFiniteState)
+def _metrics(state: ApplyIfAllFiniteState) -> dict[str, jax.Array]:
+    return {"finite/skipped": state.skipped, "finite/skipped_in_a_row": state.skipped_in_a_row}
+
+
 def _update_if(predicate: jax.Array, update: Callable[[], Any], state: optax.OptState) -> Any:
     """Runs `update`, or returns zero updates and `state` as it is, with no collective."""
-    # Both branches need the same types, sharding and variance included. jit traces only once.
+    # Both branches need the same types, sharding included. jit traces only once.
     update = jax.jit(update)
     traced, shapes = jax.make_jaxpr(update, return_shape=True)()
-    types = _trees.refill(shapes, traced.out_avals)
-
-    def like(leaf: jax.Array, aval: Any) -> jax.Array:
-        return _axis.vary(jnp.asarray(leaf, aval.dtype), *aval.manual_axis_type.varying)
+    updates, new_state = _trees.refill(shapes, traced.out_avals)
 
     def skip() -> Any:
-        zeros = jax.tree.map(lambda aval: jnp.zeros_like(aval), types[0])
-        return jax.tree.map(like, (zeros, state), types)
+        kept = jax.tree.map(lambda leaf, aval: jnp.asarray(leaf, aval.dtype), state, new_state)
+        return jax.tree.map(jnp.zeros_like, updates), kept
 
-    return lax.cond(predicate, update, skip)
+    return _branches.cond(predicate, update, skip)
 
 
 def accumulate(
@@ -70,7 +71,7 @@ def accumulate(
 
     def init(params: optax.Params) -> AccumulateState:
         return AccumulateState(
-            jnp.zeros((), jnp.int32), _trees.float32_zeros(params), tx.init(params)
+            jnp.zeros((), jnp.int32), optax.tree.zeros_like(params, jnp.float32), tx.init(params)
         )
 
     def update(
@@ -83,9 +84,11 @@ def accumulate(
         calls = state.mini_step + 1
         due = calls >= every_k
 
-        @_axis.branch("update")
+        @_branches.branch("update", every_k)
         def inner() -> Any:
-            mean = _trees.cast_like(optax.tree.scale(1 / calls.astype(jnp.float32), total), updates)
+            mean = _trees.as_updates(
+                optax.tree.scale(1 / calls.astype(jnp.float32), total), updates
+            )
             return tx.update(mean, state.inner_state, params, **extra)
 
         new_updates, inner_state = _update_if(due, inner, state.inner_state)
@@ -131,7 +134,7 @@ def apply_if_all_finite(
         finite = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(updates)]))
         all_finite = _axis.mean((~finite).astype(jnp.float32), axis_name) == 0
 
-        @_axis.branch("finite")
+        @_branches.branch("finite")
         def inner() -> Any:
             return tx.update(updates, state.inner_state, params, **extra)
 

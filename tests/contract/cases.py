@@ -16,9 +16,12 @@ from tests.helpers import Loop, make_mesh, random_tree
 class Case(NamedTuple):
     factory: Callable
     settings: dict
-    # The branch of a compressed step, and how many collectives it has.
+    # The branch of a compressed step, and its collectives.
     branch: str | None = "onebit"
-    collectives: int = 2
+    collectives: tuple = ("all-to-all", "all-gather")
+    # How many times smaller than the weights a payload is at least, at the tests' small sizes.
+    saving: int = 16
+    static_args: tuple = ()
 
     def __call__(self, rate=0.02, axis_name="dp", **settings):
         return self.factory(rate, axis_name=axis_name, **self.settings | settings)
@@ -28,24 +31,43 @@ def onebit_sgd(learning_rate, axis_name):
     return optax.chain(dx.onebit_mean(axis_name), optax.sgd(learning_rate))
 
 
+def power_sgd(learning_rate, axis_name):
+    mean = dx.compressed_mean(dx.exchange.LowRank(rank=1), axis_name)
+    return optax.chain(mean, optax.sgd(learning_rate))
+
+
+def diloco(learning_rate, axis_name, delay):
+    outer = optax.sgd(0.7, momentum=0.5, nesterov=True)
+    return dx.local_steps(
+        optax.adam(learning_rate), outer, every=2, delay=delay, axis_name=axis_name
+    )
+
+
+GATHER, SUM = ("all-gather",), ("all-reduce",)
+SPARSE = (None, GATHER, 16, ("top_k", "chunk_size", "value_bits"))
+LOCAL = (GATHER, 16, ("every", "top_k", "delay"))
 DECAY = {"weight_decay": 0.01}
 DEMO = {"top_k": 4, "chunk_size": 8, "decay": 0.9} | DECAY
 ZERO_ONE = {"var_freeze_step": 3, "var_update_scaler": 2, "local_step_scaler": 2}
 
 CASES = {
-    "demo": Case(dx.demo, DEMO, None, 1),
-    "demo_local_muon": Case(dx.demo, DEMO | {"update_rule": "local_muon"}, None, 1),
+    "demo": Case(dx.demo, DEMO, *SPARSE),
+    "demo_local_muon": Case(dx.demo, DEMO | {"update_rule": "local_muon"}, *SPARSE),
     "onebit_adam": Case(dx.onebit_adam, {"freeze_step": 3} | DECAY),
     "onebit_lamb": Case(dx.onebit_lamb, {"freeze_step": 3} | DECAY),
     "zero_one_adam": Case(dx.zero_one_adam, ZERO_ONE | {"local_step_clipper": 4} | DECAY),
     "onebit_mean": Case(onebit_sgd, {}, None),
+    "low_rank": Case(power_sgd, {}, None, SUM * 2, saving=8),
+    "local_demo": Case(dx.local_demo, {"every": 2, "top_k": 256} | DECAY, "sync", *LOCAL),
+    "local_demo_late": Case(dx.local_demo, {"every": 2, "top_k": 256, "delay": 1}, "sync", *LOCAL),
+    "diloco_late": Case(diloco, {"delay": 1}, "sync", SUM, saving=1, static_args=("delay",)),
 }
 
 every_optimizer = pytest.mark.parametrize("name", CASES)
 
 # Twelve steps pass through every phase, and end on an exchange.
 STEPS, WORKERS = 12, 4
-# 0/1 Adam is between two exchanges here.
+# Those with local steps are between two exchanges here.
 MIDDLE = 9
 # Before, at and after the freeze.
 PHASES = (2, 3, 4, MIDDLE)

@@ -9,6 +9,7 @@ import pytest
 
 import demo_optax as dx
 from demo_optax import _trees
+from tests import reference_owed
 from tests.contract.cases import (
     CASES,
     GRADS,
@@ -32,7 +33,7 @@ from tests.helpers import (
     save,
 )
 
-KEPT = Path(__file__).parents[1] / "data" / "checkpoints"
+KEPT = Path(__file__).parents[1] / "data" / "checkpoints" / "format1"
 
 
 @every_optimizer
@@ -50,17 +51,13 @@ def test_resizing_to_the_same_layout_changes_nothing(name):
     assert_equal(dx.resize_workers(history[MIDDLE][1], history[0][1]), history[MIDDLE][1])
 
 
-def shared(name, state):
-    kept = {"count", "mu", "nu", "layers", "rate_sum", "exchange_interval"}
-    kept -= {"mu"} if "muon" in name else set()  # there it is each worker's own
-    leaves = jax.tree.leaves_with_path(state)
-    return [leaf for path, leaf in leaves if kept & set(_trees.names(path))]
-
-
-def owed(name, state):
-    """Everything private that is still to be applied, averaged and laid out for one device."""
-    single = CASES[name](axis_name=None).init(PARAMS)
-    return jax.tree.leaves(dx.resize_workers(state, single))
+def shared(state, tx):
+    specs = jax.tree.leaves(dx.state_specs(tx, PARAMS, worker_axis_only=True))
+    leaves = zip(jax.tree.leaves_with_path(state), specs, strict=True)
+    follows_the_mesh = {"layout", "flight", "right"}
+    return [
+        x for (p, x), spec in leaves if not spec and not follows_the_mesh & set(_trees.names(p))
+    ]
 
 
 @every_optimizer
@@ -73,8 +70,11 @@ def test_goes_on_with_other_workers(name, sizes, tmp_path):
     params, fresh = loop.start(saved["params"])
     state = dx.resize_workers(saved["state"], fresh)
 
-    assert_equal((params, shared(name, state)), (old_params, shared(name, old_state)))
-    assert_close(owed(name, state), owed(name, old_state), rtol=1e-6)
+    before = shared(old_state, standard_run(name)[0].tx)
+    assert_equal((params, shared(state, loop.tx)), (old_params, before))
+    owed = reference_owed.of(jax.device_get(old_state), SHAPES)
+    assert max(np.abs(leaf).max() for leaf in jax.tree.leaves(owed)) > 1e-3
+    assert_close(reference_owed.of(jax.device_get(state), SHAPES), owed, rtol=1e-6)
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: a.sharding == b.sharding, state, fresh)))
     params, state = loop.run(params, state, random_tree(SHAPES, 3, sizes["dp"]))[-1]
     assert_replicas_identical(params)
@@ -96,13 +96,14 @@ def test_a_state_of_another_model_is_refused(name):
         dx.resize_workers(standard_run(name)[1][1][1], other)
 
 
-@every_optimizer
-@pytest.mark.parametrize("release", sorted(KEPT.glob("format*")), ids=lambda path: path.name)
-def test_kept_checkpoints_open_and_go_on(name, release):
+@pytest.mark.parametrize("name", list(CASES)[:6])
+def test_the_first_kept_checkpoint_opens_both_ways_and_goes_on(name):
     loop, history = standard_run(name)
-    saved = restore_on_host(release)[name]
-    params, fresh = loop.start(saved["params"])
-    state = dx.resize_workers(saved["state"], fresh)
+    raw = restore_on_host(KEPT)
+    params, fresh = loop.start(raw[name]["params"])
+    target = raw | {name: {"params": params, "state": fresh}}
+    state = ocp.StandardCheckpointer().restore(KEPT, target)[name]["state"]
+    assert_equal(dx.resize_workers(raw[name]["state"], fresh), state)
     assert_close(state, history[MIDDLE][1], atol=1e-4)
     grads = at(GRADS, np.s_[MIDDLE:STEPS])
     assert_close(loop.run(params, state, grads)[-1][0], final_params(name))

@@ -7,6 +7,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
+from tests import reference_lamb
 from tests.contract.cases import (
     CASES,
     GRADS,
@@ -26,9 +27,15 @@ from tests.helpers import (
     at,
     make_mesh,
     random_tree,
+    train,
 )
 
 pytestmark = pytest.mark.usefixtures("strict_promotion")
+
+
+def halved(tree):
+    w0, w1 = np.split(tree["w"], 2, axis=-2)
+    return {"b": tree["b"], "w0": w0, "w1": w1}
 
 
 def assert_plan_matches(plan, traffic, devices=1):
@@ -67,7 +74,7 @@ def test_collectives_do_not_grow_with_the_leaves(name, leaves):
     many = traffic(Loop(case(), make_mesh(dp=2)), random_tree(shapes), random_tree(shapes, 1, 2))
     assert len(few.collectives) == len(many.collectives)
     kinds = [c.kind for c in many.select(branch=case.branch).collectives]
-    assert kinds == ["all-to-all", "all-gather"][-case.collectives :]
+    assert tuple(kinds) == case.collectives
 
 
 @every_optimizer
@@ -89,23 +96,28 @@ def test_sharded_workers(name, explicit):
     assert loop.compiles == 1
     assert_replicas_identical(history[-1])
 
-    # 1-bit scales belong to a shard, so those optimizers agree until they first compress.
-    agreeing = {"onebit_adam": 3, "onebit_lamb": 3, "zero_one_adam": 2, "onebit_mean": 0}
-    agreeing = agreeing.get(name, STEPS)
-    for (ours, _), (whole, _) in zip(history[:agreeing], standard_run(name)[1][1:], strict=False):
-        assert_close(ours, whole)
-    moved, expected = (
-        p["w"] - PARAMS["w"] for p in jax.device_get((history[-1][0], final_params(name)))
-    )
-    assert np.corrcoef(moved.ravel(), expected.ravel())[0, 1] > 0.8
+    if name in ("onebit_adam", "zero_one_adam", "onebit_mean", "low_rank"):
+        # A scale or a factor belongs to a shard, which is then like a leaf of its own.
+        ends = train(CASES[name](), halved(PARAMS), halved(GRADS))[-1][0]
+        expected = {"b": ends["b"], "w": np.vstack([ends["w0"], ends["w1"]])}
+    elif name == "onebit_lamb":
+        expected = reference_lamb.on_two_shards(PARAMS, GRADS, 0.02, **CASES[name].settings)
+    else:
+        expected = final_params(name)
+    # local_demo's tiles exceed these shards. Its own tests have shards that they divide.
+    if not name.startswith("local_demo"):
+        assert_close(history[-1][0], expected)
 
     for path, leaf in jax.tree.leaves_with_path(state):
         if jax.tree_util.keystr(path).endswith("['w']"):
             assert "fsdp" in jax.tree.leaves(tuple(leaf.sharding.spec))
     traffic = dx.traffic(loop.compiled(params, state, GRADS))
-    if "muon" not in name:  # whose matmuls span the shards
-        assert all(c.bytes <= 32 for c in traffic.select(axis="fsdp").collectives)
-    assert traffic.select(axis="dp", branch=CASES[name].branch).bytes < PARAMS["w"].nbytes / 16
+    if "muon" not in name and "local_demo" not in name:  # whose matmuls span the shards
+        # Inside a worker, only scalars and the replicated leaf's gradient travel.
+        sizes = [c.bytes for c in traffic.select(axis="fsdp").collectives]
+        assert [size for size in sizes if size > 32] == [pytest.approx(PARAMS["b"].nbytes, abs=32)]
+    sent = traffic.select(axis="dp", branch=CASES[name].branch).bytes
+    assert sent < PARAMS["w"].nbytes / CASES[name].saving
     assert_plan_matches(dx.plan(loop.tx, params, "dp", WORKERS), traffic, devices=2)
 
 

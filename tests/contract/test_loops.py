@@ -104,7 +104,7 @@ def test_no_axis_is_one_worker_that_still_compresses(name):
         updates, state = update(at(grads, (step, 0)), state, params)
         params = optax.apply_updates(params, updates)
     assert_close(params, train(CASES[name](), PARAMS, grads)[-1][0])
-    left = [v for k, v in dx.metrics(state).items() if "residual" in k or "worker_error" in k]
+    left = [v for k, v in dx.metrics(state).items() if k.endswith("_norm") and "server" not in k]
     assert left[0] > 0
 
 
@@ -124,14 +124,13 @@ def test_awkward_shapes_in_bfloat16_on_three_workers(name):
         assert not leaf.size or (leaf != params[key]).mean() > 0.5
     assert jnp.bfloat16 not in [leaf.dtype for leaf in jax.tree.leaves(state)]
     sent = dx.traffic(loop.compiled(new, state, grads)).select(branch=CASES[name].branch)
-    assert sent.bytes < sum(leaf.nbytes for leaf in params.values()) / 8
+    assert sent.bytes < sum(leaf.nbytes for leaf in params.values()) * 2 / CASES[name].saving
 
 
 @every_optimizer
 def test_inject_hyperparams(name):
     case = CASES[name]
-    static = {"top_k", "chunk_size", "value_bits"} if case.factory is dx.demo else ()
-    tx = optax.inject_hyperparams(case.factory, static_args=static)(
+    tx = optax.inject_hyperparams(case.factory, static_args=case.static_args)(
         optax.constant_schedule(0.02), axis_name="dp", **case.settings
     )
     assert_close(train(tx, PARAMS, GRADS)[-1][0], final_params(name))

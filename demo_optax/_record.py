@@ -7,6 +7,7 @@ JSON bytes, from which `resize_workers` converts.
 
 import hashlib
 import json
+import re
 from typing import Any
 
 import jax
@@ -15,24 +16,25 @@ import numpy as np
 
 Record = dict[str, jax.Array]
 
+_PREFIX = "layout_"
+
 
 def _encode(layout: Any) -> tuple[str, bytes]:
     text = json.dumps(layout, separators=(",", ":"), sort_keys=True, default=int).encode()
-    return "layout_" + hashlib.sha256(text).hexdigest()[:12], text
+    return _PREFIX + hashlib.sha256(text).hexdigest()[:12], text
 
 
-def record(layout: Any) -> Record:
+def make(layout: Any) -> Record:
     key, text = _encode(layout)
     return {key: jnp.asarray(np.frombuffer(text, np.uint8))}
 
 
-def read(text: Any) -> Any:
-    return json.loads(np.asarray(text, np.uint8).tobytes())
+def read(record: Record) -> Any:
+    (text,) = record.values()
+    # Under pmap, every worker has a copy.
+    return json.loads(np.asarray(text, np.uint8).reshape(-1, text.shape[-1])[0].tobytes())
 
 
-def check(saved: Record, layout: Any, causes: str) -> None:
-    if _encode(layout)[0] not in saved:
-        raise ValueError(
-            f"The optimizer state was made for other parameter shapes, or for another {causes}. "
-            "For the same model, convert it with demo_optax.resize_workers(state, tx.init(params))."
-        )
+def without_fingerprint(name: tuple[str, ...]) -> tuple[str, ...]:
+    """A leaf's path, made the same for the records of all layouts."""
+    return (*name[:-1], _PREFIX) if name and re.fullmatch(_PREFIX + r"\w{12}", name[-1]) else name

@@ -4,12 +4,22 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from demo_optax import _trees
 from demo_optax.compression import bases
 from demo_optax.compression.tiling import Tiling
-from demo_optax.exchange import onebit
+from demo_optax.exchange import _buffers
+
+
+def check_shapes(field: str, tree: Any, before: Sequence[Any], after: Sequence[Any]) -> None:
+    """Refuses a saved state whose parameters, which are the leaves of `tree`, had other shapes."""
+    for (path, _), old, new in zip(jax.tree.leaves_with_path(tree), before, after, strict=True):
+        if tuple(old) != tuple(new):
+            name = "/".join((field, *_trees.names(path)))
+            raise ValueError(f"{name} is for a parameter of shape {tuple(old)}, not {tuple(new)}")
 
 
 def _block(piece: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
@@ -69,15 +79,15 @@ def onebit_owed(
     The arrays have a leading worker axis.
     """
     owed = [
-        np.array(onebit.worker_error(*pair).mean(axis=0))
+        np.array(_buffers.worker_error(*pair).mean(axis=0))
         for pair in zip(worker, scales, strict=True)
     ]
-    errors = [onebit.server_error(*pair) for pair in zip(server, scales, strict=True)]
+    errors = [_buffers.server_error(*pair) for pair in zip(server, scales, strict=True)]
     for members in layout["buffers"]:
         leaves = [layout["leaves"][i] for i in members]
         shapes = [tuple(np.floor_divide(shape, pieces).astype(int)) for shape, pieces, _ in leaves]
         ends = np.cumsum([math.prod(shape) for shape in shapes])
-        length = onebit.segment_length(ends[-1], layout["workers"])
+        length = _buffers.segment_length(ends[-1], layout["workers"])
         for pieces in _devices(leaves, layout["mesh"]):
             segments = np.hstack([errors[i][:, *p] for i, p in zip(members, pieces, strict=True)])
             parts = np.split(segments[:, :length].ravel(), ends)

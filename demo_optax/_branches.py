@@ -1,0 +1,58 @@
+"""The branches of a step: naming them for `traffic` and `plan`, and choosing between them."""
+
+import numbers
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from demo_optax import _axis, _compat, _trees
+
+PASSING = 0
+
+
+class Branch(NamedTuple):
+    """A long run takes it once in `period` steps, or, if that is `PASSING`, only at its start."""
+
+    name: str
+    period: int
+
+
+def branch(name: str, period: Any = 1) -> Any:
+    """A named scope that declares a branch. A period that is traced counts as 1."""
+    return jax.named_scope(
+        f"dx_branch_{name}_{period if isinstance(period, numbers.Integral) else 1}"
+    )
+
+
+def declared(scope: str) -> list[Branch]:
+    """The branches that a stack of scopes names, from the outside in."""
+    return [Branch(name, int(n)) for name, n in re.findall(r"dx_branch_([a-z]+)_(\d+)", scope)]
+
+
+def switch(index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+    """`lax.switch`, where a result may differ between workers in some branches only."""
+    if not any(map(_axis.tracks_variance, jax.sharding.get_abstract_mesh().manual_axes)):
+        return lax.switch(index, branches, *operands)
+    # jit traces each branch only once. A new function keeps it from finding an older trace.
+    jitted = [jax.jit(lambda *args, fn=fn: fn(*args)) for fn in branches]
+    types = zip(*(jax.make_jaxpr(fn)(*operands).out_avals for fn in jitted), strict=True)
+    axes = [frozenset().union(*map(_compat.varying_axes, avals)) for avals in types]
+
+    def widened(fn: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            result = fn(*args)
+            pairs = zip(jax.tree.leaves(result), axes, strict=True)
+            return _trees.refill(result, [_axis.vary(x, *sorted(names)) for x, names in pairs])
+
+        return run
+
+    return lax.switch(index, list(map(widened, jitted)), *operands)
+
+
+def cond(
+    predicate: jax.Array, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
+) -> Any:
+    return switch(predicate.astype("int32"), (if_false, if_true), *operands)

@@ -1,0 +1,62 @@
+"""The corners of JAX that are most likely to move between versions."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from demo_optax import _trees
+
+
+def varying_axes(x: Any) -> frozenset[str]:
+    """The manual axes along which the type of an array, or an abstract value, says it differs."""
+    typed = x if hasattr(x, "manual_axis_type") else jax.typeof(x)
+    return typed.manual_axis_type.varying
+
+
+def axis_size(axis_name: Any) -> int | None:
+    """None if no map binds the axis."""
+    try:
+        return lax.axis_size(axis_name)
+    except NameError:
+        return None
+
+
+def scope(equation: core.JaxprEqn) -> str:
+    """The named scopes around an equation, inside its own jaxpr."""
+    return str(equation.source_info.name_stack)
+
+
+def shard_map(
+    fn: Callable[..., Any], *, in_specs: tuple[Any, ...], out_specs: Any, axis_names: set[str]
+) -> Callable[..., Any]:
+    """`jax.shard_map` with `check_vma` off. Empty inputs are made inside: they crash JAX 0.11."""
+
+    def mapped(*args: Any) -> Any:
+        mesh, leaves = jax.sharding.get_abstract_mesh(), jax.tree.leaves(args)
+        specs = jax.tree.leaves(jax.tree.broadcast(in_specs, args))
+
+        def empty(i: int) -> jax.Array:
+            shape = list(leaves[i].shape)
+            for dim, axes in enumerate(specs[i]):
+                shape[dim] //= math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
+            return jnp.zeros(shape, leaves[i].dtype)
+
+        def local(given: dict[int, Any]) -> Any:
+            filled = [given[i] if i in given else empty(i) for i in range(len(leaves))]
+            return fn(*_trees.refill(args, filled))
+
+        kept = [i for i, leaf in enumerate(leaves) if jnp.size(leaf)]
+        return jax.shard_map(
+            local,
+            in_specs=({i: specs[i] for i in kept},),
+            out_specs=out_specs,
+            axis_names=axis_names,
+            check_vma=False,
+        )({i: leaves[i] for i in kept})
+
+    return mapped

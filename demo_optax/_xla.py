@@ -1,0 +1,58 @@
+"""Ways around XLA's habits. None of them changes a value."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from demo_optax import _branches
+
+
+def unfused(tree: Any) -> Any:
+    """Makes a CPU store these arrays, rather than compute them again inside each loop that reads.
+
+    XLA:CPU does not vectorise a loop that also joins or reshapes its inputs.
+    """
+    return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
+
+
+def after(reader: Any, tree: Any) -> Any:
+    """`tree`, computed no sooner than `reader`, which has the same shapes.
+
+    If `reader` is the last to read the buffer that `tree` replaces, XLA then needs no copy of it.
+    """
+    return jax.tree.map(lambda first, x: jnp.where(first > jnp.inf, first, x), reader, tree)
+
+
+def in_turn(state: Any, *stages: tuple[Any, Sequence[Callable[[Any], Any]]]) -> Any:
+    """Passes a state through one conditional after another, each given as (index, branches).
+
+    In a single conditional XLA:CPU would copy whatever one stage reads and another returns.
+    """
+    for index, branches in stages:
+        state = _branches.switch(jnp.asarray(index, jnp.int32), branches, state)
+    return state
+
+
+def cut(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+    """Consecutive parts of the leading axis.
+
+    On a CPU the offsets are hidden from the compiler, so that parts of one size share a kernel.
+    """
+    starts = [0, *itertools.accumulate(sizes)][:-1]
+
+    def static(x: jax.Array) -> list[jax.Array]:
+        return [lax.slice_in_dim(x, a, a + size) for a, size in zip(starts, sizes, strict=True)]
+
+    def dynamic(x: jax.Array) -> list[jax.Array]:
+        x, hidden = lax.optimization_barrier((x, list(map(np.uint32, starts))))
+        return [lax.dynamic_slice_in_dim(x, a, n) for a, n in zip(hidden, sizes, strict=True)]
+
+    if len(set(sizes)) == len(sizes) or math.prod(x.shape) >= 2**31:
+        return static(x)
+    return lax.platform_dependent(x, cpu=dynamic, default=static)

@@ -1,0 +1,104 @@
+"""Reading the collectives over the worker axis out of a traced step."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from demo_optax import _branches, _compat
+from demo_optax.analysis.report import Collective
+
+_KINDS = {
+    "all_gather": "all-gather",
+    "all_to_all": "all-to-all",
+    "reduce_scatter": "reduce-scatter",
+    "ppermute": "collective-permute",
+    "psum": "all-reduce",
+    "pmax": "all-reduce",
+    "pmin": "all-reduce",
+}
+
+
+class Found(NamedTuple):
+    """A collective for all of a worker's devices, and once in how many steps a long run has it."""
+
+    collective: Collective
+    period: int
+
+
+def size_in_bytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+@dataclasses.dataclass
+class Reader:
+    """It follows into how many shards each value is split, from the step's inputs onwards."""
+
+    axis_name: str
+    workers: int
+    inner_axes: Mapping[str, int]
+    found: list[Found] = dataclasses.field(default_factory=list)
+    branches: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    def pieces(self, spec: jax.P) -> int:
+        return math.prod(self.inner_axes.get(name, 1) for name in jax.tree.leaves(tuple(spec)))
+
+    def read(
+        self,
+        jaxpr: core.Jaxpr,
+        inputs: Sequence[int],
+        outside: tuple[_branches.Branch, ...] = (),
+        times: int = 1,
+    ) -> list[int]:
+        """The pieces of the results. An equation's last operands are its jaxpr's inputs."""
+        known = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
+
+        def pieces(x: Any) -> int:
+            return 1 if isinstance(x, core.Literal) else known.get(x, 1)
+
+        for equation in jaxpr.eqns:
+            path = (*outside, *_branches.declared(_compat.scope(equation)))
+            if path:
+                self.branches["/".join(branch.name for branch in path)] = None
+            given = list(map(pieces, equation.invars))
+            self.found += self._collective(equation, given, path, times)
+            results = self._results(equation, given, path, times)
+            known.update(zip(equation.outvars, results, strict=False))
+        return list(map(pieces, jaxpr.outvars))
+
+    def _results(self, equation: Any, given: list[int], path: Any, times: int) -> list[int]:
+        params, called = equation.params, list(core.jaxprs_in_params(equation.params))
+        if equation.primitive.name == "shard_map" and self._enters_shards(params):
+            self.read(called[0], [], path, times)
+            return list(map(self.pieces, params["out_specs"]))
+        if called:
+            times *= params["length"] if equation.primitive.name == "scan" else 1
+            each = [self.read(jaxpr, given, path, times) for jaxpr in called]
+            return list(map(max, zip(*each, strict=False)))
+        if len(equation.outvars) == len(given) > 1:
+            return given
+        # A result that is as large as an operand is split as that is.
+        sizes = [math.prod(getattr(x.aval, "shape", ())) for x in equation.invars]
+        return [
+            max((n for n, size in zip(given, sizes, strict=True) if size == wanted), default=1)
+            for wanted in (math.prod(getattr(x.aval, "shape", ())) for x in equation.outvars)
+        ]
+
+    def _enters_shards(self, params: dict[str, Any]) -> bool:
+        return self.axis_name not in jax.tree.leaves([tuple(spec) for spec in params["in_specs"]])
+
+    def _collective(
+        self, equation: Any, given: list[int], path: Any, times: int
+    ) -> Iterator[Found]:
+        kind = _KINDS.get(equation.primitive.name)
+        axes = equation.params.get("axes", equation.params.get("axis_name"))
+        if kind and self.axis_name in jax.tree.leaves(axes):
+            devices = math.prod(self.inner_axes.values())
+            operands = zip(equation.invars, given, strict=True)
+            size = sum(size_in_bytes(x.aval) * devices // pieces for x, pieces in operands)
+            name = "/".join(branch.name for branch in path)
+            collective = Collective(kind, (self.axis_name,), self.workers, size, name, times)
+            yield Found(collective, math.prod(branch.period for branch in path))

@@ -1,0 +1,109 @@
+"""Seeing a leaf as a stack of matrices, and orthogonalising them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+# Jordan et al.'s quintic, for five iterations.
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_EPSILON = 1e-8
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Which axes of a leaf count its matrices, their rows and their columns."""
+
+    stack: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+    @classmethod
+    def of(cls, rank: int, rows: Any, columns: Any) -> "View":
+        rows, columns = (tuple(int(a) % rank for a in np.ravel(axes)) for axes in (rows, columns))
+        return cls(tuple(a for a in range(rank) if a not in rows + columns), rows, columns)
+
+    @property
+    def within(self) -> tuple[int, ...]:
+        return self.rows + self.columns
+
+    def stacked(self) -> "View":
+        """The view of leaves that lie along a new leading axis."""
+        stack, rows, columns = (tuple(a + 1 for a in axes) for axes in dataclasses.astuple(self))
+        return View((0, *stack), rows, columns)
+
+    def shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(math.prod(shape[a] for a in axes) for axes in dataclasses.astuple(self))
+
+    def matrices(self, x: jax.Array) -> jax.Array:
+        return x.transpose(self.stack + self.within).reshape(self.shape(x.shape))
+
+    def leaf(self, matrices: jax.Array, shape: Sequence[int]) -> jax.Array:
+        order = self.stack + self.within
+        return matrices.reshape([shape[a] for a in order]).transpose(np.argsort(order).tolist())
+
+    def rms(self, x: jax.Array) -> jax.Array:
+        """Of each matrix alone, so that scanning layers changes nothing."""
+        return jnp.sqrt(jnp.mean(x**2, axis=self.within, keepdims=True))
+
+
+def newton_schulz(
+    x: jax.Array, coefficients: Any, runs: Sequence[int], matmul: Callable[..., jax.Array]
+) -> jax.Array:
+    """`X ← (a + bR + cR²)·X` with `R = XXᵀ`, `sum(runs)` times, on a stack of wide matrices.
+
+    Within a run only the small R is updated, and the factors are applied to X at its end. That
+    multiplies rounding errors by 3.4 for each iteration, so a run's length suits the precision.
+    """
+    a, b, c = coefficients
+    identity = jnp.eye(x.shape[1], dtype=x.dtype)[None]
+
+    def factor(gram: jax.Array) -> jax.Array:
+        return a * identity + b * gram + c * matmul(gram, gram)
+
+    def iterate(_: Any, carry: Any) -> Any:
+        gram, last, product = carry
+        gram = matmul(matmul(last, gram), last)
+        last = factor(gram)
+        return gram, last, matmul(last, product)
+
+    def run(length: int, x: jax.Array) -> jax.Array:
+        gram = matmul(x, x.mT)
+        carry = (gram, factor(gram), factor(gram))
+        return matmul((lax.fori_loop(1, length, iterate, carry) if length > 1 else carry)[2], x)
+
+    if set(runs) == {1}:
+        return lax.fori_loop(0, len(runs), lambda _, x: run(1, x), x)
+    return functools.reduce(lambda x, length: run(length, x), runs, x)
+
+
+# For float32, for TF32, and for a TPU's single pass in bfloat16.
+RUNS = {"cpu": (5,), "default": (2, 3), "tpu": (1,) * 5}
+
+
+@functools.partial(jax.jit, static_argnames="view")
+def orthogonalize(leaf: jax.Array, view: View, coefficients: Any = COEFFICIENTS) -> jax.Array:
+    """Muon's direction: each matrix with its singular values brought near 1."""
+    x = view.matrices(leaf)
+    tall = x.shape[1] > x.shape[2]
+    x = x.mT if tall else x
+    x = x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + _EPSILON)
+    iterate = functools.partial(newton_schulz, coefficients=tuple(coefficients))
+    # For a matrix that is nearly square, R is no smaller than X.
+    if x.shape[2] < 1.5 * x.shape[1]:
+        x = iterate(x, runs=RUNS["tpu"], matmul=jnp.matmul)
+    else:
+        tf32_or_better = functools.partial(jnp.matmul, precision=lax.Precision.HIGH)
+        x = lax.platform_dependent(
+            x,
+            cpu=functools.partial(iterate, runs=RUNS["cpu"], matmul=jnp.matmul),
+            tpu=functools.partial(iterate, runs=RUNS["tpu"], matmul=jnp.matmul),
+            default=functools.partial(iterate, runs=RUNS["default"], matmul=tf32_or_better),
+        )
+    return view.leaf(x.mT if tall else x, leaf.shape)

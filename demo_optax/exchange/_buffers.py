@@ -1,0 +1,128 @@
+"""Which leaves share a scale in the 1-bit exchange, and where each lies in its buffer."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from demo_optax import _stacks, _xla
+from demo_optax._shards import Layout, Split
+from demo_optax._stacks import Stack
+from demo_optax.compression import packing
+
+
+def segment_length(entries: int, workers: int) -> int:
+    return -(-entries // workers)
+
+
+def unsent(value: Any, scale: Any) -> Any:
+    """The error of quantising `value`. It takes NumPy arrays too."""
+    return value - scale * (2 * (value >= 0).astype(value.dtype) - 1)
+
+
+def worker_error(value: Any, scales: Any) -> Any:
+    """A leaf's error, from its `worker` and its `scales`, with or without a worker axis."""
+    pieces = scales.shape[:-1]
+    blocks = [n for size, p in zip(value.shape, pieces, strict=True) for n in (p, size // p)]
+    scale = scales[..., 0].reshape([n for p in pieces for n in (p, 1)])
+    return unsent(value.reshape(blocks), scale).reshape(value.shape)
+
+
+def server_error(value: Any, scales: Any) -> Any:
+    """The same from its `server`, where padding is zero."""
+    return unsent(value, scales[..., 1:]) * (value != 0).astype(value.dtype)
+
+
+def fit(rows: jax.Array, length: int) -> jax.Array:
+    """Drops entries, or adds zeros, at the end of each row."""
+    return jnp.pad(rows[:, :length], ((0, 0), (0, max(0, length - rows.shape[1]))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """Arrays that have a row for each of their leaves, as rows that have a scale each.
+
+    Attributes:
+        widths: The length of each array's rows.
+        counts: The number of each array's rows.
+        order: If all share one scale, the array and the row of each leaf in turn.
+    """
+
+    widths: tuple[int, ...]
+    counts: tuple[int, ...]
+    order: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.order else self.counts[0]
+
+    @property
+    def entries(self) -> int:
+        return self.length(self.widths)
+
+    def length(self, widths: Sequence[int]) -> int:
+        return sum(widths[array] for array, _ in self.order) if self.order else widths[0]
+
+    def join(self, arrays: Sequence[jax.Array]) -> jax.Array:
+        if not self.order:
+            return arrays[0]
+        rows = [jnp.split(array, len(array)) for array in _xla.unfused(arrays)]
+        return _xla.unfused(jnp.concatenate([rows[i][row] for i, row in self.order], axis=1))
+
+    def cut(self, joined: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
+        """Undoes `join`, for arrays of these widths."""
+        joined = fit(joined, self.length(widths))
+        if not self.order:
+            return [joined]
+        sizes = [widths[array] for array, _ in self.order]
+        parts = dict(zip(self.order, packing.split(joined, sizes), strict=True))
+        rows = ([parts[i, row] for row in range(count)] for i, count in enumerate(self.counts))
+        return [_xla.unfused(jnp.concatenate(x)) if len(x) > 1 else x[0] for x in rows]
+
+
+def entries(split: Split) -> int:
+    """Of one leaf's shard."""
+    return math.prod(split.shard_shape[isinstance(split, Stack) :])
+
+
+def leading(split: Split) -> tuple[int, ...]:
+    """The dimensions, on one device, in front of a vector that each leaf's shard has."""
+    ones = (1,) * len(split.shape)
+    return (len(split.members), *ones[1:]) if isinstance(split, Stack) else ones
+
+
+def _sharing(splits: Sequence[Split], fused: bool) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = {}
+    for i, split in enumerate(splits):
+        if math.prod(split.shape):
+            # A replicated leaf beside a sharded one would get another scale on each shard.
+            groups.setdefault(frozenset(sum(split.axes, ())) if fused else i, []).append(i)
+    return list(groups.values())
+
+
+def group(layout: Layout, fused: bool) -> list[tuple[list[int], Buffer]]:
+    """Each buffer, after the positions of its arrays."""
+    result = []
+    for at in _sharing(layout.splits, fused):
+        members = [list(_stacks.members(i, layout.splits[i])) for i in at]
+        rows = sorted((leaf, i, row) for i, m in enumerate(members) for row, leaf in enumerate(m))
+        order = tuple(row[1:] for row in rows) if fused and len(rows) > 1 else ()
+        widths = tuple(entries(layout.splits[i]) for i in at)
+        result.append((at, Buffer(widths, tuple(map(len, members)), order)))
+    return result
+
+
+def describe(layout: Layout, fused: bool) -> dict[str, Any]:
+    """The layout record, which is the same whether or not leaves are stacked."""
+    splits = _stacks.leaf_splits(layout)
+    used = {name for split in splits for name in sum(split.axes, ())}
+    return {
+        "workers": layout.workers,
+        "buffers": _sharing(splits, fused),
+        # The mesh axes say which shards of a buffer's leaves lie on the same device.
+        "leaves": [(split.shape, split.pieces, split.axes) for split in splits],
+        "mesh": {name: size for name, size in layout.inner_axes if name in used},
+    }

@@ -1,0 +1,173 @@
+"""Running an exchange's stages on each device, and moving the payloads between them."""
+
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec as P
+
+from demo_optax import _axis, _checks, _compat, _shards, _specs, _stacks, _trees
+from demo_optax._shards import Layout
+from demo_optax.exchange import _wire
+from demo_optax.exchange.protocol import Exchange, Leaves, Move, Round
+
+
+def check(exchange: Exchange) -> None:
+    stages = [getattr(exchange, name, None) for name in ("init", "send", "receive")]
+    if isinstance(exchange, type) or not all(map(callable, stages)):
+        raise ValueError(
+            f"exchange must be an object with init, send and receive, got {exchange!r}. Pass an "
+            "instance, such as demo_optax.exchange.OneBit()."
+        )
+    moves, kinds = getattr(exchange, "moves", None), typing.get_args(Move)
+    if not moves or any(move not in kinds for move in moves):
+        raise ValueError(f"exchange.moves must be a tuple of names from {kinds}, got {moves!r}.")
+
+
+def _map_lists(on_list: Callable[[Any], Any], on_other: Callable[[Any], Any], tree: Any) -> Any:
+    def is_end(node: Any) -> bool:
+        return isinstance(node, list | _specs.PerDevice)
+
+    return jax.tree.map(
+        lambda x: on_list(x) if isinstance(x, list) else on_other(x), tree, is_leaf=is_end
+    )
+
+
+def per_shard(
+    fn: Callable[[Any, Any], Any], layout: Layout, own: Any, shared: Any, like: Any
+) -> Any:
+    """`fn(own, shared)` on each device of a worker. Its result has the structure of `like`.
+
+    Lists in `own` and in the result are split like the leaves. `shared` may hold anything: an
+    array that `fn` closed over instead would be typed for the outer mesh.
+    """
+    inner = tuple(name for name, _ in layout.inner_axes)
+    if not inner:
+        return fn(own, shared)
+
+    def specs(tree: Any) -> Any:
+        by_leaf = [_shards.spec(split.axes) for split in layout.splits]
+        return _map_lists(
+            lambda _: by_leaf, lambda x: P(inner) if isinstance(x, _specs.PerDevice) else P(), tree
+        )
+
+    leaves = jax.tree.leaves(shared)
+
+    def on_device(own: Any, arrays: dict[int, jax.Array]) -> Any:
+        return fn(own, _trees.refill(shared, [arrays.get(i, x) for i, x in enumerate(leaves)]))
+
+    mapped = _compat.shard_map(
+        on_device, in_specs=(specs(own), P()), out_specs=specs(like), axis_names=set(inner)
+    )
+    return mapped(own, {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)})
+
+
+def shards(layout: Layout) -> Leaves:
+    return [jnp.zeros(split.shard_shape, jnp.float32) for split in layout.splits]
+
+
+def _init(exchange: Exchange, params: Leaves, layout: Layout) -> Any:
+    """A whole worker's state, with lists in it."""
+
+    def spread(x: Any, split: _shards.Split) -> Any:
+        needed = len(_shards.spec(split.axes))
+        if x is None or not needed:
+            return x
+        if jnp.ndim(x) < needed:
+            raise ValueError(
+                f"exchange.init gave an array of shape {jnp.shape(x)} for a leaf of shape "
+                f"{split.shape} that is split into {split.pieces}. Give it leading dimensions of "
+                "1, so that it has the leaf's rank."
+            )
+        return jnp.tile(x, split.pieces[:needed] + (1,) * (x.ndim - needed))
+
+    def for_all_devices(entries: list[Any]) -> list[Any]:
+        if len(entries) != len(params):
+            raise ValueError(
+                f"exchange.init gave a list of {len(entries)} for {len(params)} leaves. A list "
+                "needs an entry for each leaf: use a tuple for anything else."
+            )
+        return list(map(spread, entries, layout.splits))
+
+    state = exchange.init(shards(layout) if layout.inner_axes else params, layout)
+    return _map_lists(for_all_devices, lambda x: x, state)
+
+
+def _as_trees(state: Any, like: Any) -> Any:
+    return _map_lists(lambda entries: _trees.refill(like, entries), lambda x: x, state)
+
+
+def check_fits(state: Any, expected: Any) -> None:
+    def outline(tree: Any) -> list[Any]:
+        leaves = jax.tree.leaves_with_path(tree)
+        return [(_trees.param_name(path), jnp.shape(leaf)) for path, leaf in leaves]
+
+    if outline(state) != outline(expected):
+        raise ValueError(
+            "The optimizer state was made for other parameter shapes, or for another worker "
+            "count, sharding, basis or chunk_size. For the same model, convert it with "
+            "demo_optax.resize_workers(state, tx.init(params))."
+        )
+
+
+def check_mean(exchange: Exchange, mean: Any, layout: Layout) -> Leaves:
+    shapes = [split.shard_shape for split in layout.splits]
+    if not isinstance(mean, list) or list(map(jnp.shape, mean)) != shapes:
+        raise ValueError(
+            f"{type(exchange).__name__}.receive gave {jax.tree.map(jnp.shape, mean)}. Return a "
+            f"list of arrays of the shapes {shapes}."
+        )
+    return mean
+
+
+def compressed_mean(exchange: Exchange, axis_name: str | None) -> optax.GradientTransformation:
+    """Averages the workers' gradients through an exchange.
+
+    Args:
+        exchange: One from `demo_optax.exchange`, or your own.
+        axis_name: The axis of the workers, or None for one worker, which still compresses.
+
+    Returns:
+        An `optax.GradientTransformation`, whose state is the exchange's.
+
+    Examples:
+        >>> import optax, demo_optax as dx
+        >>> power_sgd = dx.compressed_mean(dx.exchange.LowRank(rank=4), "dp")
+        >>> tx = optax.chain(power_sgd, optax.sgd(0.1, momentum=0.9))
+    """
+    check(exchange)
+
+    def init(params: optax.Params) -> Any:
+        _checks.floating(params)
+        layout = _shards.layout(params, axis_name)
+        return _as_trees(_init(exchange, jax.tree.leaves(params), layout), params)
+
+    def update(updates: optax.Updates, state: Any, params: optax.Params | None = None) -> Any:
+        _axis.require_local(updates, axis_name)
+        stacked = isinstance(updates, _stacks.Stacked)
+        layout = updates.layout if stacked else _shards.layout(updates, axis_name)
+        leaves = jax.tree.leaves(_trees.float32(updates))
+        with_lists = jax.eval_shape(lambda leaves: _init(exchange, leaves, layout), leaves)
+        check_fits(state, _as_trees(with_lists, updates))
+
+        def stages(own: Any, shared: Any) -> Any:
+            exchange, position = shared
+            round = Round(position, jnp.ones(layout.workers, jnp.float32))
+            payload, state = exchange.send(*own, layout, round)
+            for i, move in enumerate(exchange.moves):
+                with jax.named_scope("dx_move"):
+                    inbox = _wire.move(move, payload, axis_name)
+                if i + 1 < len(exchange.moves):
+                    payload, state = exchange.relay(i, inbox, state, layout, round)
+            mean, state = exchange.receive(inbox, state, layout, round)
+            return check_mean(exchange, mean, layout), state
+
+        own = (leaves, _trees.refill(with_lists, jax.tree.leaves(state)))
+        mean, new_state = per_shard(stages, layout, own, (exchange, _axis.index(axis_name)), own)
+        mean = _trees.as_updates(_trees.refill(updates, mean), params, updates)
+        return mean, _trees.refill(state, jax.tree.leaves(new_state))
+
+    return optax.GradientTransformation(init, update)

@@ -1,0 +1,72 @@
+"""Moving a payload between the workers of a mapped axis."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from demo_optax import _axis, _stacks, _trees, _xla
+from demo_optax.compression import packing
+from demo_optax.exchange.protocol import Move
+
+
+def to_bytes(payload: Any, leading: tuple[int, ...] = ()) -> jax.Array:
+    """A payload's arrays side by side, as [*leading, bytes]."""
+    arrays = (x.astype(jnp.uint8) if x.dtype == bool else x for x in jax.tree.leaves(payload))
+    parts = [lax.bitcast_convert_type(x, jnp.uint8) for x in arrays]
+    rows = [x.reshape(*leading, x.size // math.prod(leading)) for x in parts]
+    return jnp.concatenate(rows, axis=-1) if rows else jnp.zeros((*leading, 0), jnp.uint8)
+
+
+def from_bytes(rows: jax.Array, like: Any) -> Any:
+    """The payloads in [rows, bytes], as arrays like those of `like` with a leading row axis."""
+
+    def read(part: jax.Array, x: Any) -> jax.Array:
+        wide = (x.dtype.itemsize,) if x.dtype.itemsize > 1 else ()
+        part = part.reshape(len(rows), *x.shape, *wide)
+        return part != 0 if x.dtype == bool else lax.bitcast_convert_type(part, x.dtype)
+
+    leaves = jax.tree.leaves(like)
+    parts = packing.split(rows, [x.size * x.dtype.itemsize for x in leaves])
+    return _trees.refill(like, map(read, parts, leaves))
+
+
+def _total(payload: Any, axis_name: _axis.AxisName) -> Any:
+    """XLA does not always merge all-reduces, so small arrays travel as one of each dtype."""
+    leaves = jax.tree.leaves(payload)
+    groups: dict[Any, list[int]] = {}
+    for i, x in enumerate(leaves):
+        groups.setdefault(x.dtype if 0 < x.size <= _stacks.SMALL else i, []).append(i)
+    joined = [
+        jnp.concatenate([leaves[i].ravel() for i in at]) if len(at) > 1 else leaves[at[0]]
+        for at in groups.values()
+    ]
+    for at, total in zip(groups.values(), _axis.total(joined, axis_name), strict=True):
+        parts = _xla.cut(total, [leaves[i].size for i in at]) if len(at) > 1 else [total]
+        for i, part in zip(at, parts, strict=True):
+            leaves[i] = part.reshape(leaves[i].shape)
+    return _trees.refill(payload, leaves)
+
+
+def move(kind: Move, payload: Any, axis_name: _axis.AxisName) -> Any:
+    """The inbox of a move in which all workers weigh 1."""
+    if not any(x.size for x in jax.tree.leaves(payload)):
+        leading = (_axis.size(axis_name),) * (kind == "gather")
+        return jax.tree.map(lambda x: jnp.zeros(leading + x.shape, x.dtype), payload)
+    if kind == "sum":
+        return _total(payload, axis_name)
+    if kind == "gather":
+        rows, like = _axis.all_gather(to_bytes(payload), axis_name), payload
+    else:
+        workers = _axis.size(axis_name)
+        for path, x in jax.tree.leaves_with_path(payload):
+            if x.shape[:1] != (workers,):
+                raise ValueError(
+                    f"payload{jax.tree_util.keystr(path)} has shape {x.shape}, but a 'scatter' "
+                    f"needs a row for each of the {workers} workers. Use layout.workers."
+                )
+        rows = _axis.all_to_all(to_bytes(payload, (workers,)), axis_name)
+        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), payload)
+    return from_bytes(_xla.unfused(rows), like)

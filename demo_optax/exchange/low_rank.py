@@ -1,0 +1,120 @@
+"""PowerSGD. It uses public names only, as an exchange outside this package would."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from demo_optax import hooks
+from demo_optax.exchange import Exchange, Layout, Round, Split
+
+
+class LowRankState(NamedTuple):
+    """State of `LowRank`. Its trees have None for leaves that travel whole.
+
+    Attributes:
+        error: What this worker has not delivered yet.
+        right: The last right factor of each shard, from which the next iteration starts.
+        position: This worker's index.
+    """
+
+    error: optax.Updates
+    right: optax.Updates
+    position: jax.Array
+
+
+def _matrix(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, x.shape[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class LowRank(Exchange):
+    """PowerSGD: one warm-started power iteration a step, with error feedback.
+
+    With M a worker's gradient plus its error, `P ← orthonormalise(mean(M·Q))` and
+    `Q ← mean(Mᵀ·P)`. The result is `P·Qᵀ`, and the error `M − P·Qᵀ`. Both moves are all-reduces, so
+    the download does not grow with the workers. A leaf's last axis gives M's columns, and each
+    shard is a matrix of its own. Leaves that the factors would not shrink travel whole.
+
+    Args:
+        rank: The number of columns of P and Q.
+        dtype: The floating point type in which they travel.
+
+    References:
+        Vogels et al., PowerSGD, https://arxiv.org/abs/1905.13727
+    """
+
+    rank: int
+    dtype: jax.typing.DTypeLike = "float32"
+
+    moves = ("sum", "sum")
+
+    def __post_init__(self) -> None:
+        whole = isinstance(self.rank, numbers.Integral) and not isinstance(self.rank, bool)
+        if not whole or self.rank < 1:
+            raise ValueError(f"rank must be a Python integer of at least 1, got {self.rank!r}.")
+        if not jnp.issubdtype(self.dtype, jnp.floating):
+            raise ValueError(f"dtype must be a floating point type, got {self.dtype!r}.")
+
+    def _first_right(self, split: Split) -> jax.Array | None:
+        rows, columns = math.prod(split.shape[:-1]), math.prod(split.shape[-1:])
+        if self.rank * (rows + columns) >= rows * columns:
+            return None
+        *leading, columns = split.shard_shape
+        shape = (*[1] * (len(leading) - 1), columns, min(self.rank, math.prod(leading)))
+        return jax.random.normal(jax.random.key(0, impl="threefry2x32"), shape, jnp.float32)
+
+    def init(self, params: list[jax.Array], layout: Layout) -> LowRankState:
+        right = list(map(self._first_right, layout.splits))
+        error = [
+            None if q is None else jnp.zeros(split.shard_shape, jnp.float32)
+            for split, q in zip(layout.splits, right, strict=True)
+        ]
+        return LowRankState(error, right, jnp.zeros((), jnp.int32))
+
+    def _mean(self, inbox: Any, round: Round) -> Any:
+        return optax.tree.scale(1 / round.weights.sum(), optax.tree.cast(inbox, jnp.float32))
+
+    def send(self, tree: Any, state: LowRankState, layout: Layout, round: Round) -> tuple[Any, Any]:
+        owed = [None if e is None else x + e for x, e in zip(tree, state.error, strict=True)]
+        payload = [
+            x if m is None else _matrix(m) @ _matrix(q)
+            for x, m, q in zip(tree, owed, state.right, strict=True)
+        ]
+        return optax.tree.cast(payload, self.dtype), owed
+
+    def relay(self, i: int, inbox: Any, owed: Any, layout: Layout, round: Round) -> tuple[Any, Any]:
+        pairs = list(zip(self._mean(inbox, round), owed, strict=True))
+        left = [x if m is None else jnp.linalg.qr(x).Q for x, m in pairs]
+        payload = [None if m is None else _matrix(m).T @ p for p, m in zip(left, owed, strict=True)]
+        return optax.tree.cast(payload, self.dtype), (owed, left)
+
+    def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Any, Any]:
+        means, errors, rights = [], [], []
+        for m, p, q in zip(*state, self._mean(inbox, round), strict=True):
+            means.append(p if m is None else (p @ q.T).reshape(m.shape))
+            errors.append(None if m is None else m - means[-1])
+            rights.append(None if m is None else q.reshape((1,) * (m.ndim - 2) + q.shape))
+        return means, LowRankState(errors, rights, round.position)
+
+
+@hooks.metrics.register(LowRankState)
+def _metrics(state: LowRankState) -> dict[str, jax.Array]:
+    return {"low_rank/error_norm": optax.tree.norm(state.error) / state.position.size**0.5}
+
+
+@hooks.resize.register(LowRankState)
+def _resize(fresh: LowRankState, old: LowRankState) -> LowRankState:
+    errors = zip(jax.tree.leaves_with_path(old.error), jax.tree.leaves(fresh.error), strict=True)
+    for (path, error), new in errors:
+        before, after = error.shape[old.position.ndim :], new.shape[fresh.position.ndim :]
+        if before != after:
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            raise ValueError(f"error/{name} is for a parameter of shape {before}, not {after}")
+    # Where the shards have changed, the iteration starts again.
+    right = jax.tree.map(lambda a, b: a if a.shape == b.shape else b, old.right, fresh.right)
+    return old._replace(right=right)

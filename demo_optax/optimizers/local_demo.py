@@ -1,0 +1,169 @@
+"""DeMo on local steps: Muon inside, signs of DCT coefficients between, and momentum outside."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from demo_optax import _checks
+from demo_optax.compression import matrices
+from demo_optax.compression.matrices import View
+from demo_optax.exchange._signs import MatrixSigns
+from demo_optax.optimizers import _finish, _muon, local_steps
+
+# Norms and biases take smaller steps than matrices, inside and outside.
+_VECTOR_RATE, _VECTOR_GAIN = 0.3, 0.5
+# What is far smaller than usual is not scaled up, so that an unused matrix comes to rest.
+_LARGEST_BOOST = 1e3
+
+
+def _nesterov(decay: Any) -> optax.GradientTransformation:
+    unused = isinstance(decay, int | float) and decay == 0
+    return optax.identity() if unused else optax.trace(decay, nesterov=True)
+
+
+def _views(tree: Any, dimensions: Any) -> tuple[list[View], list[bool]]:
+    """Each leaf's matrices, or itself as a vector, and whether it takes Muon's direction."""
+    muon = _muon.views(tree, dimensions) if dimensions is not None else None
+    ranks = [jnp.ndim(leaf) for leaf in jax.tree.leaves(tree)]
+    plain = [View.of(n, -2, -1) if n > 1 else View((), (), tuple(range(n))) for n in ranks]
+    if muon is None:
+        return plain, [n > 1 for n in ranks]
+    return [a or b for a, b in zip(muon, plain, strict=True)], [view is not None for view in muon]
+
+
+def _rescaled(x: jax.Array, view: View, rms: Any, floor: Any) -> jax.Array:
+    size = jnp.maximum(view.rms(x), floor)
+    return x * (rms / jnp.where(size > 0, size, 1))
+
+
+def _inner(rate: Any, beta: Any, views: Sequence[View], muon: Sequence[bool]) -> Any:
+    """Steps with an RMS of the rate, along the Nesterov momentum, orthogonalised for matrices."""
+    momentum = _nesterov(beta)
+
+    def update(grads: Any, state: Any, params: Any, *, run_step: jax.Array, **_: Any) -> Any:
+        ahead, state = momentum.update(grads, state)
+        size = _finish.current(rate, run_step)
+
+        def step(x: jax.Array, view: View, orthogonal: bool) -> jax.Array:
+            if not orthogonal:
+                return _rescaled(x, view, -size * (1 if view.rows else _VECTOR_RATE), 1e-16)
+            usual = 1 / math.sqrt(max(view.shape(x.shape)[1:]))
+            return _rescaled(matrices.orthogonalize(x, view), view, -size, usual / _LARGEST_BOOST)
+
+        return _muon.map_matrices(step, ahead, views, muon), state
+
+    return optax.GradientTransformationExtraArgs(momentum.init, update)
+
+
+def _outer(
+    rate: Any, every: int, gain: Any, beta: Any, weight_decay: Any, mask: Any, views: Sequence[View]
+) -> Any:
+    """Each matrix's mean at an RMS of gain·√every times the rate, with momentum and decay."""
+    momentum = _nesterov(beta)
+
+    def update(grads: Any, state: Any, params: Any, *, run_step: jax.Array, **_: Any) -> Any:
+        size, strength = (_finish.current(x, run_step) for x in (rate, weight_decay))
+        target = gain * math.sqrt(every) * size
+
+        def rescale(x: jax.Array, view: View) -> jax.Array:
+            rms = target * (1 if view.rows else _VECTOR_GAIN)
+            return _rescaled(x, view, -rms, target / _LARGEST_BOOST)
+
+        step, state = momentum.update(_muon.map_matrices(rescale, grads, views), state)
+        # The decay of `every` steps at once, which cannot overshoot however long a round is.
+        shrink = jnp.expm1(-every * size * strength)
+        return _finish.add_decay(step, params, shrink, mask), state
+
+    return optax.GradientTransformationExtraArgs(momentum.init, update)
+
+
+def local_demo(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    axis_name: str | None = None,
+    every: int = 4,
+    top_k: int = 32,
+    delay: int = 0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    weight_decay_mask: Any = None,
+    muon_weight_dimension_numbers: Any = None,
+    momentum: jax.typing.ArrayLike = 0.7,
+    outer_momentum: jax.typing.ArrayLike = 0.5,
+    outer_gain: jax.typing.ArrayLike = 0.5,
+    lookahead: jax.typing.ArrayLike = 0.3,
+    decay: jax.typing.ArrayLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """DeMo with local steps. Its defaults upload 1,000× less than bfloat16 gradients.
+
+    It is `local_steps` with these parts, and so takes `worker_weights` and must come last:
+
+    - Inside, each matrix steps along its orthogonalised Nesterov momentum, as in Muon, with an RMS
+      of the rate.
+    - An exchange takes the DCT of each 64×64 tile of the progress, and sends the place and the sign
+      of the largest coefficient in each of `top_k` groups. Each matrix has one scale.
+    - Outside, each matrix's mean is scaled to an RMS of `outer_gain·√every` times the rate, and
+      goes through a Nesterov momentum.
+
+    Vectors are neither orthogonalised nor transformed, send 8 times the share of their entries, and
+    take smaller steps.
+
+    Args:
+        learning_rate: The rate, or a schedule for it over the calls. Start at three times AdamW's.
+        axis_name: The axis of the workers. With None there is one worker, which still compresses.
+        every: The number of steps between exchanges.
+        top_k: How many of a tile's 4,096 coefficients are sent. Each takes
+            `1 + ⌈log₂(4096/top_k)⌉` bits.
+        delay: With 1, a round's mean is applied a round later, and travels during that round.
+        weight_decay: The decoupled weight decay of a step, or a schedule for it. It is applied to
+            the shared weights once a round.
+        weight_decay_mask: A tree of booleans, or a function from the parameters to one, that
+            says which leaves decay.
+        muon_weight_dimension_numbers: A tree of `optax.contrib.MuonDimensionNumbers`, or a function
+            that returns one. By default a leaf's last two axes are a matrix's, and the others
+            count matrices. A leaf with None is seen that way too, but is not orthogonalised.
+        momentum: The decay of each worker's momentum, in [0, 1).
+        outer_momentum: The decay of the shared momentum, in [0, 1). With 0 none is stored, which
+            leaves two float32 copies of the weights in place of three: double `outer_gain` then.
+        outer_gain: The size of the shared step.
+        lookahead: The share of its progress that a worker differentiates at, in [0, 1].
+        decay: What the progress is multiplied by in each step, in [0, 1]. By default
+            `1 − 0.05/√every`.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`.
+
+    Examples:
+        >>> import jax, demo_optax as dx
+        >>> params = {"w": jax.ShapeDtypeStruct((1024, 4096), "float32")}
+        >>> plan = dx.plan(dx.local_demo(1e-2, axis_name="dp"), params, "dp", 8)
+        >>> round(plan.dense_upload / plan.upload_per_step)
+        1024
+
+    References:
+        Peng et al., DeMo, https://arxiv.org/abs/2411.19870. Psyche's DisTrO also looks ahead, and
+        SparseLoCo (Sarfi et al., https://arxiv.org/abs/2508.15706) also compresses local progress.
+    """
+    _checks.rate("learning_rate", learning_rate)
+    _checks.rate("weight_decay", weight_decay)
+    _checks.size("every", every)
+    _checks.size("top_k", top_k)
+    _checks.number("momentum", momentum, 0, 1)
+    _checks.number("outer_momentum", outer_momentum, 0, 1)
+    _checks.number("outer_gain", outer_gain, 0)
+    decay = 1 - 0.05 / math.sqrt(every) if decay is None else decay
+    local_steps.check(every, delay, lookahead, decay)
+
+    def recipe(params: optax.Params) -> local_steps.Recipe:
+        views, muon = _views(params, muon_weight_dimension_numbers)
+        inner = _inner(learning_rate, momentum, views, muon)
+        outer = _outer(
+            learning_rate, every, outer_gain, outer_momentum, weight_decay, weight_decay_mask, views
+        )
+        exchange = MatrixSigns(top_k, tuple(views))
+        return local_steps.Recipe(inner, outer, exchange, every, delay, lookahead, decay, axis_name)
+
+    return local_steps.LocalSteps.of(recipe)

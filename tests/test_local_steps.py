@@ -1,0 +1,196 @@
+"""`local_steps` and `local_demo` against float64 references, and what their steps send."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import PartitionSpec as P
+from optax.contrib import MuonDimensionNumbers
+
+import demo_optax as dx
+from demo_optax.compression import matrices
+from tests import reference_demo
+from tests import reference_local as reference
+from tests.helpers import Loop, assert_close, assert_equal, at, make_mesh, place, random_tree
+
+SHAPES = {"b": (128,), "tall": (128, 64), "w": (64, 192)}
+PARAMS, TARGETS = random_tree(SHAPES), random_tree(SHAPES, 12, 3, seed=1)
+EQUAL = np.ones((12, 3), np.float32)
+# Rounds of three steps: unequal weights, a missing worker, no one, and everyone.
+UNEQUAL = np.repeat(np.float32([[3, 1, 2], [0, 5, 1], [0, 0, 0], [1, 1, 1]]), 3, axis=0)
+NESTEROV = optax.sgd(0.7, momentum=0.9, nesterov=True)
+
+
+def distance(params, targets):
+    return optax.tree.norm(optax.tree.sub(params, at(targets, 0)), squared=True) / 2
+
+
+def run(tx, params=PARAMS, targets=TARGETS, weights=EQUAL, specs=None):
+    """The shared weights after each step, as one tree, and the last state."""
+    mesh = make_mesh(dp=weights.shape[1], **({"fsdp": 2} if specs else {}))
+    tx = dx.distribute(tx, mesh, "dp", param_specs=specs)
+    grad_fn = dx.worker_grads(distance, mesh, "dp")
+
+    def step(carry, inputs):
+        params, state = carry
+        _, grads = grad_fn(params, state, inputs[0])
+        updates, state = tx.update(grads, state, params, worker_weights=inputs[1])
+        params = optax.apply_updates(params, updates)
+        return (params, state), params
+
+    params = place(params, mesh, specs)
+    (_, state), history = jax.lax.scan(step, (params, tx.init(params)), (targets, weights))
+    return jax.device_get(history), state
+
+
+def rate(step):
+    return 0.1 / (1 + 0.1 * step)
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+@pytest.mark.parametrize("top_k, outer_momentum", [(32, 0.4), (168, 0)])
+def test_local_demo_matches_the_reference(delay, top_k, outer_momentum):
+    settings = {"every": 3, "top_k": top_k, "delay": delay, "weight_decay": 0.2, "decay": 0.9}
+    settings |= {"momentum": 0.6, "outer_momentum": outer_momentum}
+    settings |= {"outer_gain": 0.7, "lookahead": 0.4}
+    # The second case also has sharded workers.
+    specs = None if outer_momentum else {"b": P("fsdp"), "tall": P("fsdp"), "w": P()}
+    ours, state = run(dx.local_demo(rate, axis_name="dp", **settings), weights=UNEQUAL, specs=specs)
+    for name, x in PARAMS.items():
+        expected = reference.local_demo(x, TARGETS[name], UNEQUAL, rate, **settings)
+        assert_close(ours[name], expected, atol=1e-4)
+    logged = dx.metrics(state)
+    assert (logged["local/rounds"], logged["local/contributors"]) == ((2, 0) if delay else (3, 3))
+
+
+def test_the_defaults_of_local_steps_are_diloco():
+    tx = dx.local_steps(optax.adamw(0.05, weight_decay=0.1), NESTEROV, every=3, axis_name="dp")
+    ours, _ = run(tx)
+    for name, x in PARAMS.items():
+        assert_close(ours[name], reference.diloco(x, TARGETS[name], every=3), atol=1e-4)
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+@pytest.mark.parametrize(
+    "exchange",
+    [
+        dx.exchange.Dense("float16"),
+        dx.exchange.Sparse(top_k=3, chunk_size=8, average="workers", basis="random"),
+    ],
+    ids=["dense", "sparse"],
+)
+def test_no_progress_is_lost_or_applied_twice(exchange, delay):
+    settings = {"every": 3, "delay": delay, "exchange": exchange, "lookahead": 0}
+    tx = dx.local_steps(optax.sgd(0.1), optax.sgd(1.0), axis_name="dp", **settings)
+    history, state = run(tx)
+    for name, x in PARAMS.items():
+        grads = np.concatenate([x[None], history[name][:-1]]) - TARGETS[name].mean(axis=1)
+        applied = history[name][-1] - x
+        assert np.abs(applied).max() > 0.1
+        total = applied + np.mean(state.progress[name], axis=0)
+        assert_close(total, -0.1 * grads.sum(axis=0), atol=2e-3)
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+@pytest.mark.parametrize("name", ["local_demo", "diloco"])
+def test_a_worker_with_no_weight_is_never_read(name, delay):
+    settings = {"every": 3, "delay": delay, "axis_name": "dp"}
+    tx = dx.local_steps(optax.sgd(0.1), NESTEROV, **settings)
+    tx = dx.local_demo(0.1, **settings) if name == "local_demo" else tx
+    spoiled = jax.tree.map(lambda x: np.concatenate([x[:, :2], np.nan * x[:, 2:]], 1), TARGETS)
+    ours, _ = run(tx, targets=spoiled, weights=EQUAL * np.float32([1, 1, 0]))
+    assert_close(ours, run(tx, targets=at(TARGETS, np.s_[:, :2]), weights=EQUAL[:, :2])[0])
+
+
+def test_an_exchange_with_two_moves_goes_into_the_outer_optimizer():
+    with pytest.raises(ValueError, match="begin `outer` with demo_optax.compressed_mean"):
+        dx.local_steps(optax.sgd(0.1), NESTEROV, every=3, exchange=dx.exchange.OneBit())
+    outer = optax.chain(dx.compressed_mean(dx.exchange.Dense(), "dp"), NESTEROV)
+    tx = dx.distribute(dx.local_steps(optax.sgd(0.1), outer, every=3), make_mesh(dp=3), "dp")
+    plan = dx.plan(tx, PARAMS, "dp", 3)
+    assert 3 * plan.upload_per_step == plan.upload == 2 * plan.dense_upload
+
+
+@pytest.mark.parametrize("weights", [[1, 1], [1, -1, 1], [1, np.nan, 1], 1.0])
+def test_bad_worker_weights(weights):
+    tx = dx.local_demo(0.1, axis_name="dp")
+
+    def step(grads):
+        return tx.update(grads, tx.init(PARAMS), PARAMS, worker_weights=weights)
+
+    with pytest.raises(ValueError, match="worker_weights must be 3 finite numbers"):
+        jax.eval_shape(jax.vmap(step, axis_name="dp"), at(TARGETS, 0))
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+def test_a_coefficient_is_one_byte_and_travels_when_it_should(delay):
+    shapes = {"w": (256, 512)}
+    loop = Loop(dx.local_demo(0.1, delay=delay, axis_name="dp"), make_mesh(dp=2))
+    compiled = loop.compiled(*loop.start(random_tree(shapes)), random_tree(shapes, 1, 2))
+    (only,) = dx.traffic(compiled).collectives
+    # 32 tiles of 32 coefficients, and a scale. Packing rounds the scales up to eight.
+    assert (only.branch, only.bytes) == (("", 1040 / 4) if delay else ("sync", 1040))
+    assert dx.plan(loop.tx, random_tree(shapes), "dp", 2).upload_per_step == 1040 / 4
+
+
+@pytest.mark.parametrize("outer_momentum, copies", [(0.5, 3), (0, 2)])
+def test_the_state_is_a_few_copies(outer_momentum, copies):
+    tx = dx.local_demo(0.1, outer_momentum=outer_momentum, delay=1, axis_name="dp")
+    plan = dx.plan(tx, jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16), "dp", 4)
+    assert plan.state_bytes / (4 * plan.parameters) == pytest.approx(copies, abs=0.02)
+
+
+def test_each_matrix_of_a_stack_is_alone():
+    shapes = {"experts": (48, 3, 32)}
+    params, targets = random_tree(shapes), random_tree(shapes, 12, 3, seed=1)
+    targets["experts"][..., 1, :] = params["experts"][:, 1]
+    numbers = {"experts": MuonDimensionNumbers(0, 2)}
+    tx = dx.local_demo(0.1, every=3, muon_weight_dimension_numbers=numbers, axis_name="dp")
+    stacked = run(tx, params, targets)[0]["experts"]
+    assert_equal(stacked[-1, :, 1], params["experts"][:, 1])
+    alone = (at(tree, np.s_[..., 2, :]) for tree in (params, targets))
+    expected = run(dx.local_demo(0.1, every=3, axis_name="dp"), *alone)[0]["experts"]
+    assert_close(stacked[..., 2, :], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("sizes", [{"dp": 2}, {"dp": 3, "fsdp": 2}], ids=str)
+def test_resizing_keeps_the_payload_that_was_in_flight(sizes):
+    tx = dx.local_steps(optax.sgd(0.1), optax.sgd(1.0), every=5, delay=1, axis_name="dp")
+    history, state = run(tx)
+    specs = {name: P("fsdp") for name in SHAPES} if "fsdp" in sizes else None
+    loop = Loop(tx, make_mesh(**sizes), specs)
+    params, fresh = loop.start(at(history, -1))
+    still = optax.tree.zeros_like(random_tree(SHAPES, 8, sizes["dp"]))
+    end, _ = loop.run(params, dx.resize_workers(state, fresh), still)[-1]
+    owed = jax.tree.map(lambda p: np.mean(p, axis=0), jax.device_get(state.progress))
+    assert_close(end, optax.tree.add(at(history, -1), owed))
+
+
+def rounding_matmul(mantissa_bits):
+    def matmul(a, b):
+        return jnp.matmul(*(jax.lax.reduce_precision(x, 8, mantissa_bits) for x in (a, b)))
+
+    return matmul
+
+
+@pytest.mark.parametrize("spectrum", ["flat", "falling", "rank 1", "rank 8"])
+def test_the_gram_iteration_is_stable_at_each_platforms_precision(spectrum):
+    rng, index = np.random.default_rng(0), np.arange(128)
+    values = {"flat": 1.0, "falling": (1.0 + index) ** -2, "rank 1": index < 1, "rank 8": index < 8}
+    left, right = (np.linalg.qr(rng.standard_normal((n, 128)))[0] for n in (128, 512))
+    x = (left * values[spectrum]) @ right.T
+    x /= np.linalg.norm(x)
+    exact = reference_demo.newton_schulz(x)
+
+    def error(runs, bits):
+        ours = matrices.newton_schulz(
+            jnp.float32(x[None]), matrices.COEFFICIENTS, runs, rounding_matmul(bits)
+        )
+        return np.linalg.norm(np.nan_to_num(ours[0] - exact, nan=1e9), 2)
+
+    assert error(matrices.RUNS["cpu"], 23) < 5e-3
+    # TF32 has 10 bits. Muon is commonly run plainly in bfloat16, which has 7.
+    assert error(matrices.RUNS["default"], 10) < min(0.1, error((1,) * 5, 7))
+    if spectrum == "rank 1":
+        assert error((5,), 10) > 0.1
