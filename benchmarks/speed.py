@@ -1,23 +1,44 @@
 """Times one worker's update on an OLMo-300M layer, or on the whole model."""
 
+from typing import Any
+
 import jax
 
 from benchmarks import measure, shapes, updates
+
+ROUND = 4  # local_demo's default
+
+
+def muon_rows(weights: list[Any], grads: Any, rounds: int) -> list[measure.Row]:
+    ours = {name: updates.Update(tx, weights, grads) for name, tx in updates.MUON.items()}
+    whole_round = {"local_demo": lambda: [ours["local_demo"]() for _ in range(ROUND)][-1]}
+    times = measure.interleaved(ours | whole_round, rounds)
+    times["local_demo"] /= ROUND
+    return [
+        {"update": name, "ms": time, "× Muon": time / times["optax.contrib.muon"]}
+        | ours[name].megabytes()
+        for name, time in times.items()
+    ]
 
 
 def main() -> None:
     parser = measure.parser(__doc__, "speed")
     parser.add_argument("--whole-model", action="store_true", help="DeMo and AdamW only")
+    parser.add_argument("--muon", action="store_true", help="the rules with Muon's matmuls only")
     parser.add_argument("--peer", action="store_true", help="adds pytorch-optimizer's DeMo (CPU)")
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
 
     weights = (shapes.olmo if args.whole_model else shapes.layer)(args.width)
+    grads = jax.device_put(updates.random_like(weights, 1))
+    if args.muon:
+        return measure.record(
+            args.out, {"Update and apply": muon_rows(weights, grads, args.rounds)}
+        )
     optimizers = {"optax.adamw": updates.STOCK["optax.adamw"]} | updates.DEMO
     if not args.whole_model:
-        optimizers |= updates.RECIPE | updates.STOCK | updates.ONEBIT
-    grads = jax.device_put(updates.random_like(weights, 1))
+        optimizers |= updates.STOCK | updates.ONEBIT
     ours = {name: updates.Update(tx, weights, grads) for name, tx in optimizers.items()}
     peers = {f"Peer's DeMo, k={k}": updates.peer(weights, k) for k in (8, 32) if args.peer}
     times = measure.interleaved(ours | peers, args.rounds)

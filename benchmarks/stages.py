@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import measure, profile, shapes, updates
-from demo_optax.compression import bases, tiling
-from demo_optax.exchange import sparse
+from demo_optax.compression import bases, coefficients, tiling
 
 SIDE = 64
 
@@ -60,14 +59,17 @@ def stages(weights: list[Any], k: int, rounds: int, rates: tuple[float, float]) 
 def decoding(weights: list[Any], workers: int, k: int, average: str, rounds: int) -> measure.Row:
     tilings = [tiling.choose(leaf.shape, leaf.shape, SIDE) for leaf in weights]
 
-    def message(tiles: tiling.Tiling, key: jax.Array) -> sparse.Message:
-        return sparse.select(jax.random.normal(key, (tiles.count, tiles.entries)), k, 16)[0]
+    code = coefficients.Code(SIDE**2, k, 16, grouped=False)
 
-    def decode(messages: list[sparse.Message]) -> list[jax.Array]:
-        settings = {"value_bits": 16, "average": average, "sign": True}
+    def message(tiles: tiling.Tiling, key: jax.Array) -> coefficients.Message:
+        return code.write(jax.random.normal(key, (tiles.count, tiles.entries)))[0]
+
+    def decode(messages: list[coefficients.Message]) -> list[jax.Array]:
+        equal, basis = jnp.ones(workers), [bases.dct(SIDE)] * 2
+        rule = {"by_senders": average == "senders", "sign": True}
         return [
-            sparse.decode(everyones, list(map(bases.dct, t.sides)), tiling=t, **settings)
-            for everyones, t in zip(messages, tilings, strict=True)
+            coefficients.mean(*code.read(everyones), equal, basis, tiles, **rule)
+            for everyones, tiles in zip(messages, tilings, strict=True)
         ]
 
     keys = jax.random.split(jax.random.key(0), workers)

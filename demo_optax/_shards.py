@@ -52,7 +52,7 @@ class Split:
         return tuple(size // pieces for size, pieces in zip(self.shape, self.pieces, strict=True))
 
     def total(self, x: jax.Array, dims: Sequence[int] | None = None) -> jax.Array:
-        """Sums a statistic over the shards along `dims`, or over all, without leaving the worker."""
+        """Sums a statistic over the shards along `dims`, or over all, inside the worker."""
         names = sum((self.axes[d] for d in (range(len(self.axes)) if dims is None else dims)), ())
         return lax.psum(x, names) if names else x
 

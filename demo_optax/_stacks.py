@@ -63,7 +63,7 @@ class Stacked:
     def spread(self, vector: jax.Array) -> "Stacked":
         """A scalar for each leaf, in shapes that broadcast against these."""
         pairs = zip(self.members, self.arrays, strict=True)
-        parts = [vector[np.int32(m)].reshape(-1, *[1] * (x.ndim - 1)) for m, x in pairs]
+        parts = [vector[np.array(m, np.int32)].reshape(-1, *[1] * (x.ndim - 1)) for m, x in pairs]
         return Stacked(parts, self.layout)
 
 

@@ -1,7 +1,7 @@
 """Small pytree helpers."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -69,7 +69,7 @@ class Static:
     """Carries any value through `jit`, which compiles again when `key` changes."""
 
     value: Any = dataclasses.field(compare=False)
-    key: Hashable
+    key: Any
 
     @classmethod
     def of(cls, value: Any) -> "Static":

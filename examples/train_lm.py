@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 from lm import checkpoints, cluster, options, report, text
@@ -31,6 +32,8 @@ def make_optimizer(args: argparse.Namespace) -> optax.GradientTransformation:
         case "adamw":
             adamw = optax.adamw(rate, **betas, weight_decay=0.1)
             return optax.chain(dx.dense_mean("dp"), clip, adamw)
+        case "local_demo":
+            tx = dx.local_demo(rate, every=args.every, top_k=args.top_k, delay=args.delay, **shared)
         case "demo":
             sent = {"top_k": args.top_k, "value_bits": args.value_bits, "average": "workers"}
             tx = dx.demo(rate, update_rule=args.update_rule, decay=0.95, **sent, **shared)
@@ -60,7 +63,8 @@ def make_step(loss_fn: Callable[..., Any], tx: Any, mesh: jax.sharding.Mesh) -> 
     def step(params: Any, opt_state: Any, batch: jax.Array) -> Any:
         losses, grads = grad_fn(params, opt_state, batch)
         updates, opt_state = tx.update(grads, opt_state, params)
-        return optax.apply_updates(params, updates), opt_state, losses.mean()
+        # Averaging the losses here would cross the slow link in every step.
+        return optax.apply_updates(params, updates), opt_state, losses
 
     return step
 
@@ -91,16 +95,16 @@ def main(args: argparse.Namespace) -> None:
         return cluster.shard_batch(rows, mesh)
 
     if saved:
-        same_mesh = all(saved["settings"][name] == settings[name] for name in checkpoints.MESH)
-        params, opt_state = checkpoints.restore(saver, params, opt_state, same_mesh)
+        same_layout = checkpoints.same_layout(saved["settings"], settings)
+        params, opt_state = checkpoints.restore(saver, params, opt_state, same_layout)
         say(f"Resuming after step {saver.latest_step()} from {args.out}.")
         if changed := checkpoints.changes(saved["settings"], settings):
-            say(f"Changed: {changed}." + ("" if same_mesh else " Resized the optimizer state."))
+            say(f"Changed: {changed}." + ("" if same_layout else " Resized the optimizer state."))
 
-    layout = (specs, dx.state_specs(tx, params), jax.P())
+    layout = (specs, dx.state_specs(tx, params), jax.P("dp"))
     step = jax.jit(make_step(loss_fn, tx, mesh), out_shardings=layout, donate_argnums=(0, 1))
     step = step.lower(params, opt_state, batch(0)).compile()
-    upload = report.upload(step, shapes, mesh)
+    upload = report.upload(step, shapes, mesh, args)
     log = (saved or {"train_loss": [], "validation": []}) | {"settings": settings, "upload": upload}
     say(f"{optax.tree.size(params):,} parameters on {dict(mesh.shape)} {jax.default_backend()}s.")
     say(report.describe(upload))
@@ -109,12 +113,14 @@ def main(args: argparse.Namespace) -> None:
     held_out, evaluate = cluster.shard_batch(held_out, mesh), jax.jit(loss_fn)
     done = len(log["train_loss"])
     bar = trange(done, args.steps, initial=done, total=args.steps, disable=args.rank > 0)
-    shown = {}
+    shown, unlogged = {}, []
     for index in bar:
-        params, opt_state, loss = step(params, opt_state, batch(index))
-        shown["train"] = float(loss)
-        log["train_loss"].append(shown["train"])
+        params, opt_state, losses = step(params, opt_state, batch(index))
+        shown["train"] = losses.addressable_data(0).item()
+        unlogged.append(losses)
         if (index + 1) % args.save_every == 0 or index + 1 == args.steps:
+            log["train_loss"] += jnp.stack(unlogged).mean(axis=1).tolist()
+            unlogged.clear()
             shown["validation"] = float(evaluate(params, held_out))
             metrics = {name: value.item() for name, value in dx.metrics(opt_state).items()}
             log["validation"].append({"step": index + 1, "loss": shown["validation"], **metrics})

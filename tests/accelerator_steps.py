@@ -33,14 +33,15 @@ def matmul(name, mesh, backward=False, **options):
     return (lambda x, w, y: jax.vjp(fn, x, w)[1](y), x, w, y) if backward else (fn, x, w)
 
 
-def training_step(optimizer, mesh):
-    """The example's step on FSDP workers that accumulate and skip, and its abstract arguments."""
+def training_step(optimizer, mesh, wrapped=True):
+    """The example's step on FSDP workers, and its arguments. Wrapped, it accumulates and skips."""
     model = nnx.eval_shape(lambda: LanguageModel(width=256, layers=1, rngs=nnx.Rngs(0)))
     graph, params = nnx.split(model)
     specs = cluster.weight_specs(params, mesh)
     params = on_mesh(params, mesh, specs)
-    tx = dx.accumulate(optax.chain(optax.clip_by_global_norm(1.0), optimizer), 4)
-    tx = dx.distribute(dx.apply_if_all_finite(tx, "dp"), mesh, "dp", param_specs=specs)
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optimizer)
+    tx = dx.apply_if_all_finite(dx.accumulate(tx, 4), "dp") if wrapped else tx
+    tx = dx.distribute(tx, mesh, "dp", param_specs=specs)
     state = on_mesh(jax.eval_shape(tx.init, params), mesh, dx.state_specs(tx, params))
     batch = on_mesh(jax.ShapeDtypeStruct((16, 65), jnp.int32), mesh, P(("dp", "fsdp")))
     step = train_lm.make_step(lambda p, batch: nnx.merge(graph, p).loss(batch), tx, mesh)
@@ -48,6 +49,8 @@ def training_step(optimizer, mesh):
 
 
 OPTIMIZERS = {
+    "local_demo": dx.local_demo(1e-3, axis_name="dp"),
+    "local_demo_late": dx.local_demo(1e-3, delay=1, axis_name="dp"),
     "demo": dx.demo(1e-3, top_k=8, axis_name="dp"),
     "onebit_adam": dx.onebit_adam(1e-3, freeze_step=10, axis_name="dp"),
     "onebit_lamb": dx.onebit_lamb(1e-3, freeze_step=10, axis_name="dp"),

@@ -32,7 +32,15 @@ def identity(side, step):
 
 
 def decoded_momenta(
-    grads, tile, basis=dct, decay=0.999, top_k=32, alpha=1.0, value_bits=16, average="senders"
+    grads,
+    tile,
+    basis=dct,
+    decay=0.999,
+    top_k=32,
+    alpha=1.0,
+    value_bits=16,
+    average="senders",
+    selection="largest",
 ):
     """M* at each step, for gradients shaped [steps, workers, ...]."""
     shape = grads.shape[2:]
@@ -49,6 +57,9 @@ def decoded_momenta(
             for momentum in momenta:
                 coefficients = projection @ momentum[block].ravel()
                 kept = np.argsort(-np.abs(coefficients))[:top_k]
+                if selection == "groups":
+                    sizes = np.abs(coefficients)
+                    kept = [j + top_k * np.argmax(sizes[j::top_k]) for j in range(top_k)]
                 sent = np.zeros_like(total)
                 sent[kept] = quantize(coefficients[kept], value_bits)
                 momentum[block] -= alpha * (projection.T @ sent).reshape(tile)

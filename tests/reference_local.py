@@ -36,19 +36,26 @@ def compress(p, top_k):
     return bfloat16(np.mean(sizes)) * q
 
 
-def local_demo(x, targets, weights, rate, *, every, top_k, delay, weight_decay, **settings):
+def local_demo(
+    x, targets, weights, rate, embedding, *, every, top_k, delay, weight_decay, **settings
+):
     """The shared weights after each step. A worker's loss is half its squared distance to a target.
 
     `targets` is [steps, workers, ...], and `weights` is [steps, workers].
     """
     beta, mu, gain = (settings[name] for name in ("momentum", "outer_momentum", "outer_gain"))
-    x, history, flying = x.astype(np.float64), [], None
+    x, history, flying, squares = x.astype(np.float64), [], None, 0.0
     momenta, progress, shared = np.zeros(targets.shape[1:]), np.zeros(targets.shape[1:]), 0.0
     inner_share, outer_share = (1, 1) if x.ndim == 2 else (0.3, 0.5)
     for t, target in enumerate(targets):
         grads = x + settings["lookahead"] * progress - target
         momenta = beta * momenta + grads
-        steps = [newton_schulz(d) if x.ndim == 2 else d for d in grads + beta * momenta]
+        steps = grads + beta * momenta
+        if embedding:
+            squares = 0.99 * squares + 0.01 * np.mean(grads**2, axis=-1, keepdims=True)
+            steps = steps / np.sqrt(squares)
+        elif x.ndim == 2:
+            steps = map(newton_schulz, steps)
         steps = np.array([step / rms(step) for step in steps])
         progress = settings["decay"] * progress - inner_share * rate(t) * steps
         if (t + 1) % every == 0:

@@ -28,7 +28,7 @@ def demo(state, shapes):
 
 
 def onebit(state, shapes):
-    """The workers' mean error plus the servers', for leaves that are split along their first axis."""
+    """The workers' mean error plus the servers', for leaves split along their first axis."""
 
     def error(stored, scale):
         return np.where(stored == 0, 0, stored - scale * np.sign(stored))

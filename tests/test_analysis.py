@@ -3,12 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
 from benchmarks.shapes import olmo
+from tests.contract.cases import CASES
 from tests.helpers import make_mesh
 
 MESH = make_mesh(dp=2, tp=4)
@@ -112,3 +114,43 @@ def test_replica_drift_reads_each_devices_own_buffer(spec, device, error):
     buffers = list(map(jax.device_put, shards, MESH.devices.flat))
     params = {"w": jax.make_array_from_single_device_arrays((8,), sharding, buffers)}
     assert dx.replica_drift(params, MESH, "dp") == (np.inf if np.isnan(error) else error)
+
+
+def shapes_of(*shapes):
+    return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+
+
+@pytest.mark.parametrize("specs", [[P("tp"), P()], [P(), P("tp")]], ids=str)
+def test_plan_tells_leaves_of_one_shape_apart(specs):
+    tx = dx.distribute(dx.dense_mean("dp"), MESH, "dp", param_specs=specs)
+    assert dx.plan(tx, shapes_of((256, 256), (256, 256)), "dp", 2).upload == 1_310_720
+
+
+@pytest.mark.parametrize(
+    "other, shape",
+    [
+        (dx.onebit_adam(0.1, freeze_step=1, axis_name="dp"), (64,)),
+        (dx.dense_mean("dp"), (2048, 2048)),
+    ],
+    ids=["onebit", "dense"],
+)
+def test_the_break_even_of_a_mixture(other, shape):
+    tx = optax.partition({"demo": dx.demo(0.1, axis_name="dp"), "other": other}, ["demo", "other"])
+    params = shapes_of((4096, 4096), shape)
+    count = dx.plan(tx, params, "dp", 1024).break_even_workers
+    below, above = (dx.plan(tx, params, "dp", n) for n in (count, count + 1))
+    assert below.download <= below.dense_download and above.download > above.dense_download
+
+
+@pytest.mark.parametrize(
+    "name", ["demo_local_muon", "onebit_adam", "onebit_lamb", "zero_one_adam", "local_demo_late"]
+)
+def test_plan_for_models_of_7_and_70_billion(name):
+    sizes = {"chunk_size": 64} if name == "demo_local_muon" else {}
+    params = shapes_of(*[(8, 4096, 27000)] * 8, (80, 8192, 28672), (80, 28672, 8192))
+    plan = dx.plan(CASES[name](**sizes), params, "dp", 2)
+    assert plan.parameters > 44e9 and plan.state_bytes >= 4 * plan.parameters
+    bits = 8 * plan.upload / plan.parameters
+    assert bits == pytest.approx(
+        {"demo_local_muon": 4 * 28 / 4096, "local_demo_late": 5 / 32}.get(name, 1.5), rel=1e-3
+    )

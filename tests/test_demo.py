@@ -44,6 +44,7 @@ def compile_update(tx, shapes, workers):
         ((16, 24), (8, 8), {"value_bits": 8, "average": "workers"}),
         ((16, 24), (8, 8), {"value_bits": 1, "top_k": 20}),
         ((13, 10), (4, 6), {"value_bits": 32, "top_k": 12, "average": "workers"}),
+        ((16, 24), (8, 8), {"value_bits": 1, "top_k": 5, "selection": "groups"}),
         ((21,), (8,), {"value_bits": 1, "alpha": 0.5}),
         ((4, 6, 7), (2, 3, 4), {"value_bits": 8}),
         ((3, 3, 4, 6), (3, 3, 2, 2), {"value_bits": 32}),
@@ -56,14 +57,25 @@ def test_matches_the_reference(shape, tile, settings):
     assert_close(ours, reference.decoded_momenta(grads, tile, **settings))
 
 
-def test_a_leaf_large_enough_to_be_worked_through_in_slabs():
-    grads, settings = gradients((1000, 600), workers=2, steps=2), {"top_k": 4, "value_bits": 32}
+@pytest.mark.parametrize("path", ["cpu", "default"])
+def test_a_large_leaf_on_the_cpus_path_and_on_the_accelerators(path, monkeypatch):
+    taken = []
+
+    def take_path(*args, **branches):
+        taken.append(set(branches))
+        return branches.get(path, branches["default"])(*args)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", take_path)
+    # Each path has a shape of its own, so that it finds none of the other's traces.
+    shape = (1000, 600 if path == "cpu" else 601)
+    grads, settings = gradients(shape, workers=2, steps=2), {"top_k": 4, "value_bits": 32}
     expected = reference.decoded_momenta(grads, (16, 16), **settings)
     assert_close(decoded(grads, chunk_size=16, **settings)[0], expected)
     tx = dx.demo(1.0, chunk_size=16, axis_name="dp", **settings)
     params, _ = train(tx, {"w": np.zeros_like(grads[0, 0])}, {"w": grads})[0]
     clear = np.abs(expected[0]) > 1e-5
     assert_close(np.asarray(params["w"])[clear], -np.sign(expected[0])[clear])
+    assert {"cpu", "default"} in taken
 
 
 def test_identity_and_random_bases():
@@ -200,3 +212,22 @@ def test_memory_does_not_grow_with_the_workers():
     few, many = (compile_update(tx, [(512, 512)], n).memory_analysis() for n in (2, 8))
     assert many.temp_size_in_bytes - few.temp_size_in_bytes < dense / 2
     assert dense <= many.alias_size_in_bytes < 1.001 * dense
+
+
+@pytest.mark.parametrize("selection", ["largest", "groups"])
+@pytest.mark.parametrize("value_bits", [16, 8, 1])
+def test_a_nan_is_always_visible(selection, value_bits):
+    tx = dx.demo(0.1, basis="identity", top_k=1, selection=selection, value_bits=value_bits)
+    grads = jnp.ones((64, 64)).at[40, 7].set(jnp.nan)
+    assert np.isnan(jax.jit(tx.update)(grads, tx.init(grads), grads)[0][40, 7])
+
+
+def test_muon_beta_with_another_rule_warns():
+    with pytest.warns(UserWarning, match="muon_beta has no effect with update_rule='sign'"):
+        dx.demo(0.1, muon_beta=0.5)
+
+
+def test_one_winner_for_each_group_costs_a_byte():
+    tx = dx.demo(0.1, selection="groups", value_bits=1, axis_name="dp")
+    # Eight tiles, each of 32 coefficients and a scale.
+    assert dx.traffic(compile_update(tx, [(128, 256)], 2)).bytes == 8 * (32 + 2)

@@ -1,9 +1,10 @@
 """The docs' code blocks, the notebooks, the Linen example and the benchmark commands all run."""
 
+import inspect
 import json
+import math
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import demo_optax as dx
 from tests.launch import ROOT, environment
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,9 +35,10 @@ def run(folder, *command, **variables):
     return result.stdout.decode()
 
 
-def test_the_api_page_is_current():
-    generator = runpy.run_path(ROOT / "docs/generate_api.py")
-    assert generator["PATH"].read_text(encoding="utf-8") == generator["render"]()
+def test_the_api_page_has_every_public_module():
+    listed = re.findall(r"(?m)^::: (\S+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
+    modules = [name for name in dx.__all__ if inspect.ismodule(getattr(dx, name))]
+    assert set(listed) == {"demo_optax", *(f"demo_optax.{name}" for name in [*modules, "nn"])}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -78,17 +81,28 @@ def test_the_linen_example_learns_on_few_bytes(tmp_path):
 
 @slow
 @pytest.mark.parametrize(
-    "command",
+    "command, record",
     [
-        "speed --width 64 --rounds 1",
-        "stages --width 64 --rounds 1",
-        "compile_time --leaves 1 2",
-        "domino_speed --layers 1 --rounds 1",
+        ("speed --width 64 --rounds 1", "speed_jax_0.10"),
+        ("speed --muon --width 64 --rounds 1", "speed_muon"),
+        ("stages --width 64 --rounds 1", "stages"),
+        ("compile_time --leaves 1", "compile_time"),
+        ("domino_speed --layers 1 --rounds 1", "domino_speed"),
     ],
 )
-def test_benchmarks_at_a_small_size(command, tmp_path):
+def test_benchmarks_give_the_recorded_rows_at_a_small_size(command, record, tmp_path):
+    def rows(path):
+        tables = json.loads(path.read_text(encoding="utf-8"))
+        del tables["machine"]
+        return [row for table in tables.values() for row in table]
+
     run(tmp_path, sys.executable, "-m", *f"benchmarks.{command} --out results.json".split())
-    assert len(json.loads((tmp_path / "results.json").read_text())) > 1
+    recorded = rows(ROOT / f"benchmarks/results/{record}.json")
+    for new, old in zip(rows(tmp_path / "results.json"), recorded, strict=True):
+        labels = {key: value for key, value in old.items() if not isinstance(value, float)}
+        assert new.keys() == old.keys() and labels.items() <= new.items()
+        figures = [new[key] for key in new.keys() - labels.keys()]
+        assert all(0 <= x < math.inf for x in figures) and max(figures) > 0
 
 
 @slow

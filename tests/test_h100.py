@@ -77,14 +77,35 @@ def test_xla_hides_the_data_parallel_all_reduce_but_for_its_last_part():
 def test_a_whole_step_on_two_sites_of_four(name):
     tx, step, args = training_step(OPTIMIZERS[name], h100.mesh(dp=2, fsdp=4))
     report = traffic(step, *args).select(axis="dp")
-    # On every call, only the loss and the verdict on NaNs cross the slow link.
-    assert sum(c.bytes for c in report.collectives if "update" not in c.branch) <= 8
+    # On every call, only the verdict on NaNs crosses the slow link.
+    assert sum(c.bytes for c in report.collectives if "update" not in c.branch) <= 4
     compressed = report.select(branch="update" if name == "demo" else "onebit")
     exchange = [c for c in compressed.collectives if "update" in c.branch]
     assert [c.kind for c in exchange] == ["all-to-all", "all-gather"][name == "demo" :]
     plan = dx.plan(tx, args[0], "dp", 2)
     assert 4 * sum(c.bytes for c in exchange) == pytest.approx(plan.upload, abs=16)
     assert plan.upload < plan.dense_upload / 10
+
+
+@pytest.mark.parametrize("name", ["local_demo", "local_demo_late"])
+def test_local_demo_is_silent_between_exchanges_or_hides_its_payload(name):
+    tx, step, args = training_step(OPTIMIZERS[name], h100.mesh(dp=2, fsdp=4), wrapped=False)
+    report = traffic(step, *args).select(axis="dp")
+    (payload,) = report.collectives
+    plan = dx.plan(tx, args[0], "dp", 2)
+    if name == "local_demo":
+        assert (payload.branch, 4 * payload.bytes) == ("sync", plan.upload)
+    else:
+        assert (payload.branch, 4 * payload.bytes) == ("", plan.upload_per_step)
+        assert report.hidden_bytes == report.bytes
+
+
+def test_the_warm_up_travels_in_bfloat16():
+    mesh = h100.mesh(dp=2)
+    adam = dx.onebit_adam(0.1, freeze_step=9, warmup_dtype="bfloat16", axis_name="dp")
+    tx = dx.distribute(adam, mesh, "dp")
+    args = shapes.update_arguments(tx, [jax.ShapeDtypeStruct((256, 256), "float32")], mesh)
+    assert traffic(tx.update, *args).select(branch="dense").bytes == 2 * 256 * 256
 
 
 def test_no_tensor_is_gathered_for_compression():

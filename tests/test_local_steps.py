@@ -14,7 +14,7 @@ from tests import reference_demo
 from tests import reference_local as reference
 from tests.helpers import Loop, assert_close, assert_equal, at, make_mesh, place, random_tree
 
-SHAPES = {"b": (128,), "tall": (128, 64), "w": (64, 192)}
+SHAPES = {"b": (128,), "embed": (64, 16), "tall": (128, 64), "w": (64, 192)}
 PARAMS, TARGETS = random_tree(SHAPES), random_tree(SHAPES, 12, 3, seed=1)
 EQUAL = np.ones((12, 3), np.float32)
 # Rounds of three steps: unequal weights, a missing worker, no one, and everyone.
@@ -55,10 +55,12 @@ def test_local_demo_matches_the_reference(delay, top_k, outer_momentum):
     settings |= {"momentum": 0.6, "outer_momentum": outer_momentum}
     settings |= {"outer_gain": 0.7, "lookahead": 0.4}
     # The second case also has sharded workers.
-    specs = None if outer_momentum else {"b": P("fsdp"), "tall": P("fsdp"), "w": P()}
+    specs = None if outer_momentum else {"b": P("fsdp"), "embed": P(), "tall": P("fsdp"), "w": P()}
     ours, state = run(dx.local_demo(rate, axis_name="dp", **settings), weights=UNEQUAL, specs=specs)
     for name, x in PARAMS.items():
-        expected = reference.local_demo(x, TARGETS[name], UNEQUAL, rate, **settings)
+        expected = reference.local_demo(
+            x, TARGETS[name], UNEQUAL, rate, name == "embed", **settings
+        )
         assert_close(ours[name], expected, atol=1e-4)
     logged = dx.metrics(state)
     assert (logged["local/rounds"], logged["local/contributors"]) == ((2, 0) if delay else (3, 3))

@@ -196,3 +196,40 @@ def test_each_stage_moves_one_bit_a_parameter(name):
 def test_the_user_must_choose_when_to_freeze(name):
     with pytest.raises(TypeError, match="freeze_step"):
         FAMILY[name].func(0.01)
+
+
+@whole_family
+def test_one_spike_after_the_freeze_does_not_stop_its_tensor(name):
+    rng = np.random.default_rng(0)
+    target, noise = rng.standard_normal((32, 32)), 0.1 * rng.standard_normal((600, 2, 32, 32))
+    settings = {"freeze_step": 30}
+    if name == "zero_one":
+        settings = {"var_freeze_step": 30, "local_step_scaler": 200, "local_step_clipper": 2}
+    tx = FAMILY[name](optax.cosine_decay_schedule(0.05, 600), **settings)
+
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=1, out_axes=None, axis_name="dp")
+    def error(noise):
+        def step(carry, noise):
+            x, state = carry
+            update, state = tx.update(dx.local_params(x, state, "dp") - target + noise, state, x)
+            return (x + update, state), None
+
+        start = jnp.full((32, 32), 0.5)
+        return jnp.mean((jax.lax.scan(step, (start, tx.init(start)), noise)[0][0] - target) ** 2)
+
+    calm = error(noise)
+    noise[150, 0, 3, 3] = 1e7
+    assert error(noise) < 2 * calm < 1e-2
+
+
+@whole_family
+def test_the_warm_up_may_travel_in_16_bits(name):
+    results, sizes = [], []
+    for dtype in ("float32", "float16"):
+        loop = Loop(FAMILY[name](0.1, warmup_dtype=dtype), make_mesh(dp=3))
+        start = loop.start(PARAMS)
+        results.append(weights(loop.run(*start, at(GRADS, np.s_[:4])), "w"))
+        sizes.append(dx.traffic(loop.compiled(*start, GRADS)).select(branch="dense").bytes)
+    assert sizes == [4 * 67, 2 * 67]
+    assert 0 < np.abs(results[0] - results[1]).max() < 2e-3

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from benchmarks.domino_model import Workload
-from tests.accelerator_steps import MATMULS, OPTIMIZERS, matmul, training_step
+from tests.accelerator_steps import OPTIMIZERS, matmul, training_step
 from tests.helpers import make_mesh
 
 
@@ -18,10 +18,22 @@ def test_training_step(name):
     assert exported(step, *args).count("stablehlo.all_gather") == 1 + (name == "zero_one_adam")
 
 
-@pytest.mark.parametrize("name", MATMULS)
-def test_matmuls_keep_their_fences(name):
-    assert "optimization_barrier" in exported(*matmul(name, make_mesh(tp=4), backward=True))
+def fences(*step):
+    return exported(*step).count("stablehlo.optimization_barrier")
 
 
-def test_transformer_keeps_its_fences():
-    assert "optimization_barrier" in exported(*Workload(layers=1).step(2, make_mesh(tp=4)))
+@pytest.mark.parametrize("name, backward", [("row", False), ("column", True)])
+def test_each_further_tile_has_a_fence_on_both_sides(name, backward):
+    mesh = make_mesh(tp=4)
+    assert [fences(*matmul(name, mesh, backward, row_tiles=n)) for n in (1, 2, 4)] == [0, 2, 6]
+
+
+@pytest.mark.parametrize("name, each_hop", [("gather", 1), ("scatter", 2)])
+def test_each_hop_of_a_ring_is_fenced(name, each_hop):
+    counts = [fences(*matmul(name, make_mesh(tp=n))) for n in (2, 4)]
+    assert counts == [each_hop, 3 * each_hop]
+
+
+def test_each_sublayer_of_each_tile_is_fenced_forwards_and_backwards():
+    counts = [fences(*Workload(layers=n).step(2, make_mesh(tp=4))) for n in (1, 2)]
+    assert counts[1] - counts[0] == 2 * 2 * 2

@@ -12,11 +12,13 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
+from tests.contract.cases import CASES
 from tests.helpers import (
     Loop,
     assert_close,
     assert_replicas_identical,
     at,
+    compilations,
     make_mesh,
     place,
     random_tree,
@@ -200,3 +202,50 @@ def test_importing_touches_no_device_and_needs_no_flax():
     code = "import demo_optax, jax, sys; jax.config.update('jax_num_cpu_devices', 3);"
     code += "assert jax.device_count() == 3 and 'flax' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_no_ambient_mesh_is_needed_and_eager_calls_compile_once():
+    mesh, params = make_mesh(dp=4), {"w": np.ones(3, np.float32)}
+    batch = np.arange(12, dtype=np.float32).reshape(4, 3)
+    grad_fn = dx.worker_grads(lambda params, x: jnp.sum(x @ params["w"]), mesh, "dp")
+    tx = dx.distribute(optax.chain(dx.dense_mean("dp"), optax.sgd(1.0)), mesh, "dp")
+    state = tx.init(params)
+    with compilations() as names:
+        results = [grad_fn(params, state, batch)[1] for _ in range(5)]
+    assert len(names) == 1
+    assert_close(results[-1]["w"], batch)
+    assert_close(tx.update({"w": batch}, state, params)[0]["w"], -batch.mean(axis=0))
+
+
+@pytest.mark.parametrize("name", ["demo", "onebit_adam", "zero_one_adam", "local_demo"])
+def test_replicas_whose_gradients_differ_in_the_last_bit_stay_identical(name):
+    mesh, shapes = make_mesh(dp=2, fsdp=2), {"w": (32, 16)}
+    loop, rng = Loop(CASES[name](), mesh, {"w": P()}), np.random.default_rng(0)
+    params, state = loop.start(random_tree(shapes))
+    sharding = jax.NamedSharding(mesh, P("dp"))
+    for grads in random_tree(shapes, 8, 2, seed=1)["w"]:
+        copies = [
+            jax.device_put(np.nextafter(x, rng.choice(np.float32([-9, 9]), x.shape)), device)
+            for device, index in sharding.devices_indices_map(grads.shape).items()
+            for x in [grads[index]]
+        ]
+        noisy = jax.make_array_from_single_device_arrays(grads.shape, sharding, copies)
+        assert dx.replica_drift(noisy) > 0
+        params, state = loop.step(params, state, {"w": noisy})
+    assert_replicas_identical((params, state))
+
+
+def test_a_tuple_of_axes_works_in_a_map_and_is_refused_truthfully_elsewhere():
+    mesh, axes = make_mesh(a=2, b=2), ("a", "b")
+    with pytest.raises(ValueError, match="must be the name of one mesh axis.*single axis"):
+        dx.distribute(dx.dense_mean(axes), mesh, axes)
+    shapes = {"w": (16, 16)}
+    params, grads = random_tree(shapes), random_tree(shapes, 1, 4, seed=1)
+    tx = dx.demo(0.1, top_k=4, axis_name=axes)
+
+    @jax.shard_map(mesh=mesh, in_specs=P(axes), out_specs=P())
+    def step(own):
+        return optax.apply_updates(params, tx.update(at(own, 0), tx.init(params), params)[0])
+
+    expected, _ = train(dx.demo(0.1, top_k=4, axis_name="dp"), params, grads)[0]
+    assert_close(jax.jit(step)(at(grads, 0)), expected)

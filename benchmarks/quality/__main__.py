@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
+import jax
 from tqdm import tqdm
 
 from benchmarks import measure
-from benchmarks.quality import experiments, plots, report, store, workload
+from benchmarks.quality import experiments, local, local_report, plots, report, store, workload
 
 
 def main() -> None:
@@ -14,12 +15,14 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare, needed for missing runs")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="a folder (%(default)s)")
     args = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", 2)  # to compile steps that communicate
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / "quality.jsonl"
 
     while True:
         results = store.load(path)
-        missing = {run.key: run for run in experiments.all_runs(results) if run.key not in results}
+        needed = experiments.all_runs(results) + local.all_runs(results)
+        missing = {run.key: run for run in needed if run.key not in results}
         if not missing:
             break
         if args.text is None:
@@ -27,10 +30,11 @@ def main() -> None:
         for run in tqdm(missing.values()):
             store.append(path, run, *workload.train(run, args.text))
 
-    tables = report.tables(results)
+    tables = local_report.tables(results) | report.tables(results)
     text = "".join(f"\n## {title}\n\n{measure.table(rows)}\n" for title, rows in tables.items())
     (args.out / "quality.md").write_text(report.HEADING + text, encoding="utf-8")
     plots.loss_against_bytes(results).savefig(args.out / "loss_against_bytes.png", dpi=110)
+    plots.frontier(results).savefig(args.out / "frontier.png", dpi=100)
     plots.demo_ablations(results).savefig(args.out / "demo_ablations.png", dpi=100)
     plots.onebit_family(results).savefig(args.out / "onebit_family.png", dpi=100)
     print(f"The tables and plots are in {args.out}.")

@@ -6,8 +6,10 @@ from typing import Any
 from benchmarks.quality.experiments import (
     ADAMW,
     RECIPE_SETTINGS,
+    SMALL_WORKLOAD,
     WORDS,
     Results,
+    loss,
     mini,
     rate_search,
     tuned,
@@ -24,23 +26,51 @@ def variant(rate: float = RATE, **settings: Any) -> Run:
     return Run("local_demo", rate, settings)
 
 
-def on_seeds(run: Run) -> list[Run]:
-    return [dataclasses.replace(run, seed=seed) for seed in SEEDS]
-
-
-# Each is a run of ours, and the baseline that it is held against.
-CLAIMS: dict[str, tuple[Run, Run]] = {
-    "defaults": (DEFAULTS, ADAMW),
-    "Python source": tuple(dataclasses.replace(r, data="python") for r in (DEFAULTS, ADAMW)),
-    "words": (dataclasses.replace(DEFAULTS, data="words", steps=400), WORDS["AdamW"]),
-    "delay=1": (variant(delay=1), ADAMW),
-    "every=16, top_k=168": (variant(**RARE), ADAMW),
-    "a quarter of the payloads lost": (variant(lost=0.25), DEFAULTS),
-}
+def on_seeds(run: Run, seeds: tuple[int, ...] = SEEDS) -> list[Run]:
+    return [dataclasses.replace(run, seed=seed) for seed in seeds]
 
 
 def with_workers(optimizer: str, rate: float, workers: int, **settings: Any) -> Run:
     return Run(optimizer, rate, settings, workers=workers, batch=8 * workers, steps=400, width=64)
+
+
+SEARCH = [
+    DEFAULTS,
+    variant(delay=1),
+    variant(**RARE),
+    variant(top_k=168),
+]
+# Ours and AdamW, each as the first guess of a rate search.
+WORKERS = {
+    n: (with_workers("local_demo", 0.016, n), with_workers("adamw", 0.006, n, **ADAMW.settings))
+    for n in (2, 8, 16)
+}
+TINY_BATCHES = []
+# Neither had a search here. Each has half of its rate at half the width.
+LARGER = tuple(
+    dataclasses.replace(
+        run, rate=run.rate / 2, width=256, layers=4, steps=1500, workers=2, batch=16
+    )
+    for run in (DEFAULTS, ADAMW)
+)
+
+
+def claims(results: Results) -> dict[str, tuple[Run, Run]]:
+    """Each is a run of ours, and the baseline that it is held against."""
+    python = [dataclasses.replace(run, data="python") for run in (DEFAULTS, ADAMW)]
+    return {
+        "defaults": (DEFAULTS, ADAMW),
+        "Python source": (python[0], python[1]),
+        "4,096 words": (dataclasses.replace(DEFAULTS, data="words", steps=400), WORDS["AdamW"]),
+        "delay=1": (variant(delay=1), ADAMW),
+        "every=16, top_k=168": (variant(**RARE), ADAMW),
+        "a quarter of the payloads lost": (variant(lost=0.25), DEFAULTS),
+        "every=2, top_k=72": (variant(every=2, top_k=72), SMALL_WORKLOAD["Muon, dense"]),
+        **{
+            f"mini, {n} workers": (tuned(ours, results), tuned(adamw, results))
+            for n, (ours, adamw) in WORKERS.items()
+        },
+    }
 
 
 def peer(optimizer: str, rate: float, every: int) -> list[Run]:
@@ -74,3 +104,18 @@ ABLATIONS = {
     "lookahead=0": mini("local_demo", 0.008, lookahead=0.0),
     "each tile's 18 largest": mini("local_demo_largest", 0.016, top_k=18),
 }
+
+
+def best(guesses: list[Run], results: Results) -> Run:
+    return min((tuned(run, results) for run in guesses), key=lambda run: loss(run, results))
+
+
+def all_runs(results: Results) -> list[Run]:
+    """Every run that is known to be needed. Finishing them may show that more are."""
+    points = [run for points in FRONTIER.values() for point in points for run in point]
+    guesses = [*points, *ABLATIONS.values(), *(run for pair in WORKERS.values() for run in pair)]
+    runs = [*SEARCH, *TINY_BATCHES, *(r for guess in guesses for r in rate_search(guess, results))]
+    if any(run.key not in results for run in runs):
+        return runs
+    fresh = [r for pair in claims(results).values() for run in pair for r in on_seeds(run)]
+    return [*runs, *fresh, *(r for run in LARGER for r in on_seeds(run, SEEDS[:1]))]

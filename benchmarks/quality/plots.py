@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.quality import report
+from benchmarks.quality import local, traffic
 from benchmarks.quality.experiments import PAPERS, SMALL_WORKLOAD, Results, loss, tuned
 from benchmarks.quality.store import METRIC_STRIDE
 from benchmarks.quality.workload import Run
@@ -23,10 +23,26 @@ def loss_against_bytes(results: Results) -> Figure:
     for name in HEADLINE:
         run = SMALL_WORKLOAD[name]
         steps, losses = smoothed(run, results)
-        megabytes = np.cumsum(report.uploads(run, results))[steps - 1] / 1e6
+        megabytes = np.cumsum(traffic.uploads(run, results))[steps - 1] / 1e6
         axes.semilogx(megabytes, losses, label=f"{name} ({loss(run, results):.2f})")
     axes.set(xlabel="megabytes uploaded by each worker", ylabel="training loss", ylim=(1.45, 2.8))
     figure.legend(title="(final validation loss)", loc="outside right center", frameon=False)
+    return figure
+
+
+def frontier(results: Results) -> Figure:
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    both = figure.subplots(1, 2, sharey=True)
+    methods = {
+        name: [local.best(p, results) for p in points] for name, points in local.FRONTIER.items()
+    }
+    for axes, direction in zip(both, ("upload", "download"), strict=True):
+        for name, runs in methods.items():
+            sizes = [getattr(traffic.cost(run), direction) / 1e3 for run in runs]
+            axes.semilogx(sizes, [loss(run, results) for run in runs], "o-", label=name)
+        axes.set(xlabel=f"{direction}, kB a step for each of 4 workers")
+    both[0].set(ylabel="final validation loss")
+    figure.legend(*both[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     return figure
 
 
@@ -68,7 +84,7 @@ def onebit_family(results: Results) -> Figure:
 
     for name, run in intervals.items():
         largest = max(results[run.key]["curves"]["zero_one/local_drift"])
-        drift.plot(report.uploads(run, results).sum() / 1e6, largest, "o", label=name)
+        drift.plot(traffic.uploads(run, results).sum() / 1e6, largest, "o", label=name)
     drift.set(title="0/1 Adam: refresh scaler / local steps", xlabel="MB", ylabel="largest drift")
     for axes in (switch, batches, drift):
         axes.legend()

@@ -1,58 +1,19 @@
 """Tables of the quality experiments."""
 
 import dataclasses
-import functools
-import json
-from typing import Any
 
 import numpy as np
-from flax import nnx
 
-import demo_optax as dx
 from benchmarks.measure import Row
-from benchmarks.quality import baselines, experiments
+from benchmarks.quality import experiments
 from benchmarks.quality.experiments import Results, loss
-from benchmarks.quality.optimizers import AXIS
+from benchmarks.quality.traffic import saving, uploads
 from benchmarks.quality.workload import Run
 
 HEADING = """# Quality results
 
 Written by `python -m benchmarks.quality`. [The method](../../docs/benchmarks.md#quality).
 """
-
-
-@functools.cache
-def _weights(width: int, data: str) -> tuple[Any, int]:
-    """A model's shapes, and its bytes in bfloat16."""
-    params = nnx.state(nnx.eval_shape(Run("adamw", 0.0, width=width, data=data).model))
-    return params, dx.plan(dx.dense_mean(AXIS), params, AXIS, workers=2).dense_upload
-
-
-@functools.cache
-def _uploads(key: str) -> tuple[int, list[float]]:
-    """The bytes of a bfloat16 gradient, and those of each phase of a run."""
-    run = Run(**json.loads(key))
-    params, dense = _weights(run.width, run.data)
-    if run.optimizer in ("adamw", "lamb", "muon"):
-        return dense, [dense]
-    if run.optimizer == "diloco":
-        return dense, [dense / run.settings["every"]]
-    if run.optimizer == "power_sgd":
-        return dense, [baselines.power_sgd_bytes(params, run.settings["rank"])]
-    plan = dx.plan(run.transformation(run.rate), params, AXIS, run.workers)
-    if not plan.traffic.branches:
-        return dense, [plan.upload]
-    return dense, [plan.traffic.select(branch="dense").bytes, plan.upload, 0]
-
-
-def uploads(run: Run, results: Results) -> np.ndarray:
-    """A worker's upload in each step. Dense baselines are charged for bfloat16 gradients."""
-    phases = results[run.key]["curves"].get("onebit/phase", [0] * run.steps)
-    return np.take(_uploads(run.key)[1], np.int64(phases))
-
-
-def saving(run: Run, results: Results) -> float:
-    return _uploads(run.key)[0] / uploads(run, results).mean()
 
 
 def rise(run: Run, results: Results) -> float:
@@ -89,10 +50,11 @@ def confirmations(results: Results) -> list[Row]:
     return rows
 
 
-def search(runs: list[Run], results: Results) -> list[Row]:
-    def settings(run: Run) -> str:
-        return ", ".join(f"{name}={value}" for name, value in sorted(run.settings.items()))
+def settings(run: Run) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sorted(run.settings.items()))
 
+
+def search(runs: list[Run], results: Results) -> list[Row]:
     return [
         {
             "run": r.optimizer,

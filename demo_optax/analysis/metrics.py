@@ -27,8 +27,8 @@ def metrics(opt_state: optax.OptState) -> Metrics:
     | `zero_one/exchange_interval`, `zero_one/variance_interval` | The current intervals, in steps |
     | `zero_one/local_drift` | The distance of a worker's weights from the shared ones |
     | `low_rank/error_norm` | The norm of what `LowRank` has not delivered |
-    | `local/progress_norm` | The norm of a worker's progress that is not yet in the shared weights |
-    | `local/rounds`, `local/contributors` | The rounds so far, and how many workers were in the last |
+    | `local/progress_norm` | The norm of a worker's progress that the shared weights lack |
+    | `local/rounds`, `local/contributors` | The rounds so far, and the last one's workers |
     | `finite/skipped`, `finite/skipped_in_a_row` | Steps that `apply_if_all_finite` skipped |
 
     Args:

@@ -62,10 +62,10 @@ def _by_width(shapes: Sequence[tuple[int, ...]], widths: Sequence[int]) -> dict[
 def pack_fields(fields: Sequence[jax.Array], widths: Sequence[int]) -> jax.Array:
     """One byte string for many uint32 arrays. Those of equal width are packed together."""
     parts = [
-        pack(jnp.concatenate([fields[i].reshape(1, -1) for i in members], axis=1), bits)[0]
+        pack(_xla.unfused(jnp.hstack([fields[i].reshape(1, -1) for i in members])), bits)[0]
         for bits, members in _by_width([field.shape for field in fields], widths).items()
     ]
-    return jnp.concatenate(parts) if parts else jnp.zeros(0, jnp.uint8)
+    return jnp.concatenate(_xla.unfused(parts)) if parts else jnp.zeros(0, jnp.uint8)
 
 
 def unpack_fields(
@@ -77,7 +77,7 @@ def unpack_fields(
     parts = split(packed, [packed_size(sum(sizes[bits]), bits) for bits in groups])
     fields: dict[int, jax.Array] = {}
     for (bits, members), part in zip(groups.items(), parts, strict=True):
-        codes = unpack(part, bits, sum(sizes[bits]))
+        codes = _xla.unfused(unpack(part, bits, sum(sizes[bits])))
         fields.update(zip(members, split(codes, sizes[bits]), strict=True))
     return [
         fields[i].reshape(len(packed), *shape)

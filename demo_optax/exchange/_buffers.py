@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from demo_optax import _stacks, _xla
 from demo_optax._shards import Layout, Split
@@ -66,17 +68,35 @@ class Buffer:
     def length(self, widths: Sequence[int]) -> int:
         return sum(widths[array] for array, _ in self.order) if self.order else widths[0]
 
+    def _starts(self, widths: Sequence[int]) -> list[np.ndarray] | None:
+        """Where each array's rows begin, if indexing them at once saves kernels and fits int32."""
+        if max(self.counts) == 1 or self.length(widths) >= 2**31:
+            return None
+        ends = np.cumsum([widths[array] for array, _ in self.order], dtype=np.int32)
+        arrays = np.array([array for array, _ in self.order])
+        return [ends[arrays == i] - width for i, width in enumerate(widths)]
+
     def join(self, arrays: Sequence[jax.Array]) -> jax.Array:
         if not self.order:
             return arrays[0]
-        rows = [jnp.split(array, len(array)) for array in _xla.unfused(arrays)]
-        return _xla.unfused(jnp.concatenate([rows[i][row] for i, row in self.order], axis=1))
+        arrays, widths = _xla.unfused(arrays), [array.shape[1] for array in arrays]
+        if (starts := self._starts(widths)) is None:
+            rows = [jnp.split(array, len(array)) for array in arrays]
+            return _xla.unfused(jnp.concatenate([rows[i][row] for i, row in self.order], axis=1))
+        joined = jnp.zeros(self.length(widths), arrays[0].dtype)
+        whole_rows = lax.ScatterDimensionNumbers((1,), (), (0,))
+        for at, array in zip(starts, arrays, strict=True):
+            joined = lax.scatter(joined, at[:, None], array, whole_rows, unique_indices=True)
+        return joined[None]
 
     def cut(self, joined: jax.Array, widths: Sequence[int]) -> list[jax.Array]:
         """Undoes `join`, for arrays of these widths."""
         joined = fit(joined, self.length(widths))
         if not self.order:
             return [joined]
+        if starts := self._starts(widths):
+            rows_at = jax.vmap(lax.dynamic_slice_in_dim, (None, 0, None))
+            return list(map(rows_at, [joined[0]] * len(starts), starts, widths))
         sizes = [widths[array] for array, _ in self.order]
         parts = dict(zip(self.order, packing.split(joined, sizes), strict=True))
         rows = ([parts[i, row] for row in range(count)] for i, count in enumerate(self.counts))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _stacks
+from demo_optax import _stacks, _xla
 from demo_optax._shards import Layout, Split
 from demo_optax.compression import bases, coefficients, packing, quantize
 from demo_optax.compression.coefficients import Code
@@ -110,5 +110,6 @@ def _choose(stack: jax.Array, form: _Format) -> tuple[jax.Array, jax.Array]:
 @functools.partial(jax.jit, static_argnums=4)
 def _mean(indices: Any, signs: Any, scales: Any, weights: jax.Array, form: _Format) -> jax.Array:
     values = quantize.decode(signs.reshape(*scales.shape[:2], -1), scales, 1).reshape(signs.shape)
-    mean = coefficients.mean(form.code.indices(indices), values, weights, form.basis, form.tiling)
+    indices, values = _xla.unfused((form.code.indices(indices), values))
+    mean = coefficients.mean(indices, values, weights, form.basis, form.tiling)
     return form.view.leaf(mean, form.split.shard_shape)

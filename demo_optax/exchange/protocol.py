@@ -36,7 +36,7 @@ class Exchange(Protocol):
     | Move | Each array of the inbox |
     |---|---|
     | `"gather"` | Has a new leading axis, over the senders. |
-    | `"scatter"` | Has a leading axis of the workers, as the payload must: row j goes to worker j. |
+    | `"scatter"` | Has a row for each worker, as the payload must: row j goes to worker j. |
     | `"sum"` | Is the sum over the workers, each times its weight. |
 
     The payload of a worker with a weight of 0 arrives as zeros. If an exchange holds arrays, such
@@ -57,7 +57,7 @@ class Exchange(Protocol):
         self, i: int, inbox: Any, state: Any, layout: Layout, round: Round
     ) -> tuple[Any, Any]:
         """The payload that follows move `i`, and the state. One move alone needs no `relay`."""
-        raise NotImplementedError(f"{type(self).__name__} has several moves, and so needs relay.")
+        raise TypeError(f"{type(self).__name__} has several moves, and so needs a relay method.")
 
     def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
         """The mean, which must be the same on all workers, and the state."""

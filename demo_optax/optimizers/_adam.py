@@ -136,8 +136,8 @@ class Rule:
         )
 
     def without_spikes(self, grads: Stacked, variance: Variance) -> Stacked:
-        """A frozen variance cannot absorb a spike, and a shared scale spreads it over its tensor."""
-        sizes = np.float32([math.prod(split.shape) for split in grads.leaf_splits])
+        """A frozen variance cannot absorb a spike, and one scale spreads it over its tensor."""
+        sizes = np.array([math.prod(split.shape) for split in grads.leaf_splits], np.float32)
         norms = jnp.sqrt(sizes * variance.typical / self.correction(self.b2, variance.count))
         bounds = grads.spread(jnp.where(norms > 0, _SPIKE * norms, jnp.inf))
         # An overflow stays visible.

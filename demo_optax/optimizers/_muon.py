@@ -60,7 +60,7 @@ def _view(numbers: Any, leaf: jax.Array, label: str) -> View:
 
 
 def map_matrices(fn: Callable[..., Any], tree: Any, views: Sequence[Any], *more: Any) -> Any:
-    """`fn(array, its view, *its entries of more)` where there is a view, with small leaves stacked."""
+    """`fn(array, its view, *its entries of more)` where there is a view. Small leaves stack."""
     leaves, kinds = jax.tree.leaves(tree), list(zip(views, *more, strict=True))
     stacked = _stacks.stack(tree, _shards.layout(tree, None), kinds)
     for members, array in zip(stacked.members, stacked.arrays, strict=True):

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
-from demo_optax import _checks
+from demo_optax import _checks, _trees
 from demo_optax.compression import matrices
 from demo_optax.compression.matrices import View
 from demo_optax.exchange._signs import MatrixSigns
-from demo_optax.optimizers import _finish, _muon, local_steps
+from demo_optax.optimizers import _architecture, _finish, _muon, local_steps
+from demo_optax.optimizers._architecture import Part
 
 # Norms and biases take smaller steps than matrices, inside and outside.
 _VECTOR_RATE, _VECTOR_GAIN = 0.3, 0.5
 # What is far smaller than usual is not scaled up, so that an unused matrix comes to rest.
 _LARGEST_BOOST = 1e3
+_ROW_DECAY, _TINY = 0.99, 1e-16
 
 
 def _nesterov(decay: Any) -> optax.GradientTransformation:
@@ -25,38 +28,49 @@ def _nesterov(decay: Any) -> optax.GradientTransformation:
     return optax.identity() if unused else optax.trace(decay, nesterov=True)
 
 
-def _views(tree: Any, dimensions: Any) -> tuple[list[View], list[bool]]:
-    """Each leaf's matrices, or itself as a vector, and whether it takes Muon's direction."""
-    muon = _muon.views(tree, dimensions) if dimensions is not None else None
-    ranks = [jnp.ndim(leaf) for leaf in jax.tree.leaves(tree)]
-    plain = [View.of(n, -2, -1) if n > 1 else View((), (), tuple(range(n))) for n in ranks]
-    if muon is None:
-        return plain, [n > 1 for n in ranks]
-    return [a or b for a, b in zip(muon, plain, strict=True)], [view is not None for view in muon]
-
-
 def _rescaled(x: jax.Array, view: View, rms: Any, floor: Any) -> jax.Array:
     size = jnp.maximum(view.rms(x), floor)
     return x * (rms / jnp.where(size > 0, size, 1))
 
 
-def _inner(rate: Any, beta: Any, views: Sequence[View], muon: Sequence[bool]) -> Any:
-    """Steps with an RMS of the rate, along the Nesterov momentum, orthogonalised for matrices."""
+class _Moments(NamedTuple):
+    """A worker's momentum, and for each embedding the mean square of each row's gradient."""
+
+    momentum: optax.OptState
+    row_squares: optax.Updates
+
+
+def _inner(rate: Any, beta: Any, parts: Sequence[Part]) -> Any:
+    """Steps with an RMS of the rate, along the Nesterov momentum, as each leaf's rule shapes it."""
     momentum = _nesterov(beta)
 
-    def update(grads: Any, state: Any, params: Any, *, run_step: jax.Array, **_: Any) -> Any:
-        ahead, state = momentum.update(grads, state)
+    def row_squares(tree: Any) -> Any:
+        def of(x: jax.Array, part: Part) -> jax.Array | None:
+            return jnp.mean(x**2, part.view.columns, keepdims=True) if part.rule == "rows" else None
+
+        return _trees.refill(tree, map(of, jax.tree.leaves(tree), parts))
+
+    def init(params: Any) -> _Moments:
+        return _Moments(momentum.init(params), optax.tree.zeros_like(row_squares(params)))
+
+    def update(grads: Any, state: _Moments, params: Any, *, run_step: jax.Array, **_: Any) -> Any:
+        ahead, trace = momentum.update(grads, state.momentum)
+        squares = optax.tree.update_moment(row_squares(grads), state.row_squares, _ROW_DECAY, 1)
+        ahead = jax.tree.map(
+            lambda x, v: x if v is None else x * lax.rsqrt(v + _TINY**2), ahead, squares
+        )
         size = _finish.current(rate, run_step)
 
-        def step(x: jax.Array, view: View, orthogonal: bool) -> jax.Array:
-            if not orthogonal:
-                return _rescaled(x, view, -size * (1 if view.rows else _VECTOR_RATE), 1e-16)
+        def step(x: jax.Array, view: View, rule: str) -> jax.Array:
+            if rule != "muon":
+                return _rescaled(x, view, -size * (1 if view.rows else _VECTOR_RATE), _TINY)
             usual = 1 / math.sqrt(max(view.shape(x.shape)[1:]))
             return _rescaled(matrices.orthogonalize(x, view), view, -size, usual / _LARGEST_BOOST)
 
-        return _muon.map_matrices(step, ahead, views, muon), state
+        views, rules = [part.view for part in parts], [part.rule for part in parts]
+        return _muon.map_matrices(step, ahead, views, rules), _Moments(trace, squares)
 
-    return optax.GradientTransformationExtraArgs(momentum.init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _outer(
@@ -102,7 +116,8 @@ def local_demo(
     It is `local_steps` with these parts, and so takes `worker_weights` and must come last:
 
     - Inside, each matrix steps along its orthogonalised Nesterov momentum, as in Muon, with an RMS
-      of the rate.
+      of the rate. An embedding with over twice as many rows as columns is not orthogonalised. As in
+      Adam, each of its rows is divided by the usual size of its gradient.
     - An exchange takes the DCT of each 64×64 tile of the progress, and sends the place and the sign
       of the largest coefficient in each of `top_k` groups. Each matrix has one scale.
     - Outside, each matrix's mean is scaled to an RMS of `outer_gain·√every` times the rate, and
@@ -124,7 +139,7 @@ def local_demo(
             says which leaves decay.
         muon_weight_dimension_numbers: A tree of `optax.contrib.MuonDimensionNumbers`, or a function
             that returns one. By default a leaf's last two axes are a matrix's, and the others
-            count matrices. A leaf with None is seen that way too, but is not orthogonalised.
+            count matrices. A leaf with None is seen that way too, and takes the embeddings' rule.
         momentum: The decay of each worker's momentum, in [0, 1).
         outer_momentum: The decay of the shared momentum, in [0, 1). With 0 none is stored, which
             leaves two float32 copies of the weights in place of three: double `outer_gain` then.
@@ -158,8 +173,8 @@ def local_demo(
     local_steps.check(every, delay, lookahead, decay)
 
     def recipe(params: optax.Params) -> local_steps.Recipe:
-        views, muon = _views(params, muon_weight_dimension_numbers)
-        inner = _inner(learning_rate, momentum, views, muon)
+        parts = _architecture.read(params, muon_weight_dimension_numbers)
+        inner, views = _inner(learning_rate, momentum, parts), [part.view for part in parts]
         outer = _outer(
             learning_rate, every, outer_gain, outer_momentum, weight_decay, weight_decay_mask, views
         )

@@ -47,8 +47,9 @@ def per_worker_leaves(
     while True:
         update_flags, state_flags = _batched(update, params, state, flags, axis_name, workers)
         if any(update_flags):
+            first = jax.tree_util.keystr(paths[update_flags.index(True)])
             raise ValueError(
-                f"The update of params{jax.tree_util.keystr(paths[update_flags.index(True)])} would "
+                f"The update of params{first} would "
                 f"differ between workers, so their weights would diverge. Pass axis_name="
                 f"{axis_name!r} to the optimizer; put demo_optax.dense_mean({axis_name!r}) before "
                 "a stock optimizer, in every branch of optax.partition and for leaves that "

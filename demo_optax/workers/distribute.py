@@ -101,11 +101,10 @@ class Distributor:
         def create(params: optax.Params) -> list[jax.Array]:
             with _shards.inside(placement.worker):
                 leaves = jax.tree.leaves(self.tx.init(params))
-            shapes = jax.tree.leaves(placement.state)
             # A weak type would make the step compile a second time.
             return [
-                jnp.broadcast_to(leaf, like.shape).astype(like.dtype)
-                for leaf, like in zip(leaves, shapes, strict=True)
+                jnp.broadcast_to(jnp.asarray(leaf, like.dtype), like.shape)
+                for leaf, like in zip(leaves, jax.tree.leaves(placement.state), strict=True)
             ]
 
         def create_in_mesh(params: optax.Params) -> list[jax.Array]:

@@ -13,7 +13,7 @@ import demo_optax as dx
 Log = dict[str, Any]
 
 # Settings that decide what the saved arrays mean.
-FIXED = ("optimizer", "update_rule", "width", "heads", "layers", "context", "domino")
+FIXED = ("optimizer", "update_rule", "width", "heads", "layers", "context", "domino", "delay")
 MESH = ("workers", "fsdp", "tensor")
 
 
@@ -51,17 +51,22 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> str:
     return ", ".join(f"{k} was {old.get(k)} and is {v}" for k, v in new.items() if old.get(k) != v)
 
 
+def same_layout(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether the state's arrays keep their shapes. With a delay it holds a payload."""
+    return all(old[name] == new[name] for name in MESH + ("every", "top_k") * bool(new["delay"]))
+
+
 def restore(
-    checkpoints: ocp.CheckpointManager, params: Any, fresh_state: Any, same_mesh: bool
+    checkpoints: ocp.CheckpointManager, params: Any, fresh_state: Any, same_layout: bool
 ) -> tuple[Any, Any]:
     """The last weights and optimizer state, sharded like the given ones."""
     step, target = checkpoints.latest_step(), fresh_state
-    if not same_mesh:
+    if not same_layout:
         shapes = checkpoints.item_metadata(step).opt_state.tree
         target = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
     items = ocp.args.Composite(
         params=ocp.args.StandardRestore(params), opt_state=ocp.args.StandardRestore(target)
     )
     saved = checkpoints.restore(step, args=items)
-    opt_state = saved.opt_state if same_mesh else dx.resize_workers(saved.opt_state, fresh_state)
+    opt_state = saved.opt_state if same_layout else dx.resize_workers(saved.opt_state, fresh_state)
     return saved.params, opt_state

@@ -5,12 +5,14 @@ from pathlib import Path
 
 # Peak rates that suit the default model.
 RATES = {
+    "local_demo": 0.01,
     "demo": 0.008,
     "adamw": 0.003,
     "onebit_adam": 0.003,
     "onebit_lamb": 0.02,
     "zero_one_adam": 0.003,
 }
+TOP_K = {"local_demo": 32, "demo": 17}
 RULE_RATES = {"local_muon": RATES["demo"], "muon": 0.008, "sign": 0.003, "sgd": 0.3}
 
 
@@ -41,7 +43,9 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--optimizer", choices=RATES, default="demo", help="(%(default)s)")
     add("--learning-rate", type=float, help="the peak rate (depends on the optimizer)")
     add("--update-rule", choices=RULE_RATES, default="local_muon", help="DeMo's (%(default)s)")
-    add("--top-k", type=positive, default=17, help="DeMo's (%(default)s)")
+    add("--top-k", type=positive, help="coefficients a tile (32 for local_demo, 17 for demo)")
+    add("--every", type=positive, default=4, help="local_demo's steps a round (%(default)s)")
+    add("--delay", type=int, choices=(0, 1), default=0, help="local_demo's rounds (%(default)s)")
     add("--value-bits", type=int, choices=(32, 16, 8, 1), default=1, help="DeMo's (%(default)s)")
     add("--freeze-step", type=positive, help="ends a 1-bit optimizer's warm-up (15%% of the steps)")
 
@@ -62,9 +66,12 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     is_demo = args.optimizer == "demo"
     if args.learning_rate is None:
         args.learning_rate = RULE_RATES[args.update_rule] if is_demo else RATES[args.optimizer]
+    args.top_k = args.top_k or TOP_K[args.optimizer] if args.optimizer in TOP_K else None
     if not is_demo:
-        args.update_rule = args.top_k = args.value_bits = None
-    if not is_demo and args.optimizer != "adamw":
+        args.update_rule = args.value_bits = None
+    if args.optimizer != "local_demo":
+        args.every = args.delay = None
+    if args.optimizer not in (*TOP_K, "adamw"):
         args.freeze_step = args.freeze_step or max(1, round(0.15 * args.steps))
 
     if not 0 <= args.learning_rate < float("inf"):

@@ -21,13 +21,19 @@ def settings(args: argparse.Namespace, mesh: Any, tokens: np.ndarray) -> dict[st
     return given | {"workers": mesh.shape["dp"], "domino": bool(args.tensor), "text": text}
 
 
-def upload(compiled: jax.stages.Compiled, params: Any, mesh: Any) -> dict[str, int]:
+def upload(
+    compiled: jax.stages.Compiled, params: Any, mesh: Any, args: argparse.Namespace
+) -> dict[str, int]:
     """The bytes that a worker puts on the slow link, in each kind of step."""
     traffic, devices = dx.traffic(compiled), mesh.size // mesh.shape["dp"]
     ours = {
         f"{branch or 'each'} step": devices * traffic.select(axis="dp", branch=branch).bytes
         for branch in traffic.branches or [None]
     }
+    if args.every:
+        ours["mean step"] = (
+            (args.every - 1) * ours["local step"] + ours["sync step"]
+        ) // args.every
     dense = dx.plan(dx.dense_mean("dp"), params, "dp", 2)
     return ours | {"dense AdamW": dense.upload}
 

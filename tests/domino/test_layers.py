@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
 from demo_optax import nn
-from tests.helpers import assert_close, make_mesh, random_tree
+from tests.helpers import assert_close, compilations, make_mesh, random_tree
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -169,3 +169,12 @@ def test_what_does_not_fit_is_refused():
             nn.MLP(48, 8, tiles=3, **options)(X)
         with pytest.raises(ValueError, match=r"mask has shape \(8, 5\).*\(8, 4, 5, 5\)"):
             nn.Attention(48, 4, **options)(X, mask=np.ones((8, 5), bool))
+
+
+def test_eager_calls_compile_once():
+    with jax.set_mesh(make_mesh(tp=4)):
+        layer = nn.MLP(48, 96, **OPTIONS, rngs=nnx.Rngs(0))
+        first = layer(X)
+        with compilations() as names:
+            assert_close([layer(X) for _ in range(4)], [first] * 4)
+    assert not names

@@ -16,7 +16,7 @@ def files(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", sorted(options.RATES.keys() - {"demo"}))
+@pytest.mark.parametrize("optimizer", sorted(options.RATES.keys() - {"demo", "local_demo"}))
 def test_each_optimizer_learns_and_reports_its_bytes(optimizer, train, tmp_path):
     log = train(tmp_path, "--workers", 8, "--optimizer", optimizer, "--save-every", 30)
     assert log["validation"][-1]["loss"] < log["train_loss"][0] - 0.1
@@ -52,6 +52,15 @@ def test_demo_resumes_on_another_mesh_and_refuses_another_model(train, tmp_path,
     held_out = text.evenly_spaced(text.split(text.read([]), 16)[1], 128, 16)
     loss = nnx.jit(LanguageModel.loss)(model, held_out)
     assert loss == pytest.approx(second["validation"][-1]["loss"], abs=1e-4)
+
+
+def test_local_demo_resumes_with_a_payload_in_flight(train, tmp_path, capsys):
+    flags = ("--workers", 8, "--optimizer", "local_demo", "--delay", 1)
+    first = train(tmp_path, *flags)
+    assert first["upload"]["mean step"] < first["upload"]["dense AdamW"] / 500
+    second = train(tmp_path, *flags, "--top-k", 64, "--steps", 60)
+    assert "Resized the optimizer state" in capsys.readouterr().out
+    assert second["validation"][-1]["loss"] < first["validation"][-1]["loss"] - 0.2
 
 
 def test_domino_under_demo_matches_the_untiled_run(train, tmp_path):

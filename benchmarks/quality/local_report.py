@@ -1,0 +1,60 @@
+"""Tables of the experiments on `local_demo`."""
+
+import numpy as np
+
+from benchmarks.measure import Row
+from benchmarks.quality import local, report, traffic
+from benchmarks.quality.experiments import Results, loss, rate_search, tuned
+from benchmarks.quality.workload import Run
+
+
+def claim(name: str, ours: Run, baseline: Run, seeds: tuple[int, ...], results: Results) -> Row:
+    own, other = (
+        np.array([loss(run, results) for run in local.on_seeds(side, seeds)])
+        for side in (ours, baseline)
+    )
+    return {
+        "run": name,
+        "× less than bfloat16": traffic.compiled_saving(ours),
+        "loss": f"{own.mean():.3f}",
+        "against": {"adamw": "AdamW", "muon": "Muon", "local_demo": "defaults"}[baseline.optimizer],
+        "its loss": f"{other.mean():.3f}",
+        "gap": f"{own.mean() - other.mean():+.3f}",
+        "by seed": ", ".join(f"{gap:+.3f}" for gap in own - other),
+    }
+
+
+def point(name: str, guesses: list[Run], results: Results) -> Row:
+    run = local.best(guesses, results)
+    cost = traffic.cost(run)
+    return {
+        "method": name,
+        "settings": report.settings(run),
+        "rate": run.rate,
+        "runs tried": sum(len(rate_search(guess, results)) for guess in guesses),
+        "upload": cost.upload,
+        "download": cost.download,
+        "loss": f"{loss(run, results):.3f}",
+    }
+
+
+def tables(results: Results) -> dict[str, list[Row]]:
+    claims = [
+        claim(name, *pair, local.SEEDS, results) for name, pair in local.claims(results).items()
+    ]
+    return {
+        "`local_demo` on seeds that no search saw": [
+            *claims,
+            claim("3.2M parameters, 1,500 steps", *local.LARGER, local.SEEDS[:1], results),
+        ],
+        "Mini workload: loss against bytes a step": [
+            point(name, guesses, results)
+            for name, points in local.FRONTIER.items()
+            for guesses in points
+        ],
+        "Mini workload: `local_demo` without each of its parts": [
+            report.row(name, tuned(run, results), results) for name, run in local.ABLATIONS.items()
+        ],
+        "Mini workload: 16 workers of 2 sequences": report.search(local.TINY_BATCHES, results),
+        "The search among `local_demo`'s settings": report.search(local.SEARCH, results),
+    }

@@ -1,0 +1,47 @@
+# The site's root is the repository's, so that a link works both here and in a checkout.
+site_name: demo_optax
+docs_dir: ..
+theme: readthedocs
+exclude_docs: |
+  /*
+  !/README.md
+  !/LICENSE
+  !/docs/
+  !/examples/
+  !/notebooks/
+  !/benchmarks/
+  !/tests/
+  /tests/*
+  !/tests/data/
+  /tests/data/*
+  !/tests/data/traces/
+  __pycache__/
+not_in_nav: |
+  /benchmarks/
+  /tests/
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - README.md
+  - docs/choosing.md
+  - docs/existing_loop.md
+  - docs/clusters.md
+  - docs/checkpoints.md
+  - docs/own_exchange.md
+  - docs/domino.md
+  - docs/from_pytorch.md
+  - docs/api.md
+  - docs/benchmarks.md
+  - docs/architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [..]
+          options:
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            members_order: __all__
