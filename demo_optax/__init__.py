@@ -1,7 +1,10 @@
 """Optimizers and matmuls for JAX, for training when the network is the bottleneck.
 
-The public API is what `__all__` lists, here and in `domino`, `exchange`, `hooks` and `nn`.
+The public API is each `__all__`, here and in `domino`, `exchange`, `hooks`, `nn` and `sites`.
 """
+
+import importlib
+from typing import Any
 
 from demo_optax import domino, exchange, hooks
 from demo_optax.analysis.drift import replica_drift
@@ -72,3 +75,10 @@ __all__ = [
     "exchange",
     "hooks",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Only sites need obstore.
+    if name == "sites":
+        return importlib.import_module("demo_optax.sites")
+    raise AttributeError(f"module 'demo_optax' has no attribute {name!r}")

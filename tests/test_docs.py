@@ -38,7 +38,10 @@ def run(folder, *command, **variables):
 def test_the_api_page_has_every_public_module():
     listed = re.findall(r"(?m)^::: (\S+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
     modules = [name for name in dx.__all__ if inspect.ismodule(getattr(dx, name))]
-    assert set(listed) == {"demo_optax", *(f"demo_optax.{name}" for name in [*modules, "nn"])}
+    assert set(listed) == {
+        "demo_optax",
+        *(f"demo_optax.{name}" for name in [*modules, "nn", "sites"]),
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -58,8 +58,10 @@ def test_a_transformer_hides_most_bytes_and_sends_no_more():
     assert tiled.bytes == 4 * megatron.bytes
 
 
-def test_the_same_checks_fail_without_the_barriers(monkeypatch):
+def test_the_same_checks_fail_without_the_barriers(monkeypatch, request):
     monkeypatch.setattr(_common, "fence", lambda tree, after=(): tree)
+    jax.clear_caches()  # the layers keep their traces
+    request.addfinalizer(jax.clear_caches)
     mesh = h100.mesh(tp=4)
     for name, options in (FOUR_TILES[i] for i in (0, 3, 4, 7)):
         assert hidden(*matmul(name, mesh, **options)) < 3

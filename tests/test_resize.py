@@ -34,7 +34,9 @@ def test_a_typed_key_is_kept(from_disk, tmp_path):
     assert keys[1].dtype == keys[0].dtype
     assert_equal(*map(jax.random.key_data, keys))
     assert np.any(jax.random.key_data(keys[1]) != jax.random.key_data(jax.random.key(7)))
-    assert dx.replica_drift(new) == 0 and np.isfinite(dx.metrics(new)["demo/residual_norm"])
+    assert dx.replica_drift(new, make_mesh(dp=2), "dp") == 0 and np.isfinite(
+        dx.metrics(new)["demo/residual_norm"]
+    )
     assert (
         dx.plan(tx, PARAMS, "dp", 2).state_bytes == dx.plan(DEMO, PARAMS, "dp", 2).state_bytes + 12
     )

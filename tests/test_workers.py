@@ -230,7 +230,7 @@ def test_replicas_whose_gradients_differ_in_the_last_bit_stay_identical(name):
             for x in [grads[index]]
         ]
         noisy = jax.make_array_from_single_device_arrays(grads.shape, sharding, copies)
-        assert dx.replica_drift(noisy) > 0
+        assert dx.replica_drift(noisy, mesh, "dp") > 0
         params, state = loop.step(params, state, {"w": noisy})
     assert_replicas_identical((params, state))
 

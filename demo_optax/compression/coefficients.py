@@ -47,10 +47,11 @@ class Code:
         return chosen.astype(jnp.uint32), topk.take(tiles, self.indices(chosen))
 
     def indices(self, codes: jax.Array) -> jax.Array:
+        """Inside the tile whatever the codes are, since they may come from a store."""
         codes = codes.astype(jnp.int32)
-        if not self.grouped:
-            return codes
-        return codes * self.k + lax.broadcasted_iota(jnp.int32, codes.shape, codes.ndim - 1)
+        if self.grouped:
+            codes = codes * self.k + lax.broadcasted_iota(jnp.int32, codes.shape, codes.ndim - 1)
+        return jnp.minimum(codes, self.entries - 1)
 
     def write(self, tiles: jax.Array) -> tuple[Message, jax.Array]:
         """The message, and the exact values that it stands for."""

@@ -13,6 +13,7 @@ from demo_optax import _axis, _trees
 from demo_optax._shards import Layout
 from demo_optax._specs import PerDevice
 from demo_optax.exchange import _driver, _wire
+from demo_optax.exchange._signs import MatrixSigns
 from demo_optax.exchange.protocol import Exchange, Leaves, Round
 
 
@@ -67,14 +68,24 @@ class Stages:
         mean, _ = self.exchange.receive(inbox, self._fresh(), self.layout, round)
         return _driver.check_mean(self.exchange, mean, self.layout)
 
-    def subtract(self, leaves: Leaves, payload: Any, share: Any = 1.0) -> Leaves:
-        """Takes what this worker's own payload decodes to out of `leaves`, if it counted."""
+    def decode(self, payload: Any) -> Leaves:
+        """What one payload stands for by itself."""
         alone = dataclasses.replace(
             self,
             layout=dataclasses.replace(self.layout, workers=1),
             round=Round(jnp.zeros((), jnp.int32), jnp.ones(1, jnp.float32)),
         )
-        sent = alone.receive(jax.tree.map(lambda x: x[None], payload) if self.gathers else payload)
+        return alone.receive(jax.tree.map(lambda x: x[None], payload) if self.gathers else payload)
+
+    def norm(self, payload: Any) -> jax.Array:
+        """Of what a payload of whole tensors stands for."""
+        if isinstance(self.exchange, MatrixSigns):
+            return self.exchange.norm(payload, self.layout)
+        return jnp.sqrt(_trees.squared_norm(self.decode(payload)))
+
+    def subtract(self, leaves: Leaves, payload: Any, share: Any = 1.0) -> Leaves:
+        """Takes what this worker's own payload decodes to out of `leaves`, if it counted."""
+        sent = self.decode(payload)
         counted = self.round.weights[self.round.position] > 0
         return [jnp.where(counted, x - share * q, x) for x, q in zip(leaves, sent, strict=True)]
 
@@ -117,7 +128,7 @@ class Rounds:
         return self._run(exchange, (progress,), (progress, progress), weights, number)
 
     @functools.cached_property
-    def _payload(self) -> Any:
+    def payload(self) -> Any:
         """One device's, as shapes."""
 
         def send() -> Any:
@@ -137,7 +148,7 @@ class Rounds:
             "every": self.every,
             "devices": self.layout.inner_axes,
             "axes": [split.axes for split in self.layout.splits],
-            "payload": [(x.shape, x.dtype.name) for x in jax.tree.leaves(self._payload)],
+            "payload": [(x.shape, x.dtype.name) for x in jax.tree.leaves(self.payload)],
             "exchange": _settings(self.exchange),
         }
 
@@ -150,21 +161,21 @@ class Rounds:
 
     def _whole(self, parts: tuple[jax.Array, ...], senders: bool) -> Any:
         """Undoes `_parts`, for one payload or for a gather's inbox."""
-        shapes = jax.tree.leaves(self._payload)
+        shapes = jax.tree.leaves(self.payload)
         if self.exchange.moves[0] == "sum":
             arrays = (
                 x.ravel()[: s.size].reshape(s.shape) for x, s in zip(parts, shapes, strict=True)
             )
-            return _trees.refill(self._payload, arrays)
+            return _trees.refill(self.payload, arrays)
         rows = parts[0][0].swapaxes(0, 1) if senders else parts[0]
         size = sum(x.size * x.dtype.itemsize for x in shapes)
-        payloads = _wire.from_bytes(rows.reshape(len(rows), -1)[:, :size], self._payload)
+        payloads = _wire.from_bytes(rows.reshape(len(rows), -1)[:, :size], self.payload)
         return payloads if senders else jax.tree.map(lambda x: x[0], payloads)
 
     def no_flight(self) -> Flight:
         devices = math.prod(size for _, size in self.layout.inner_axes)
         senders = (self.layout.workers,) * (self.exchange.moves[0] == "gather")
-        parts = jax.eval_shape(self._parts, self._payload)
+        parts = jax.eval_shape(self._parts, self.payload)
 
         def zeros(*middle: int) -> PerDevice:
             shape = (devices, self.every, *middle)

@@ -89,13 +89,25 @@ class MatrixSigns(Exchange):
             widths += [bits for _, bits in form.fields]
         return packing.pack_fields(fields, widths), state
 
-    def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
+    def _unpack(self, inbox: jax.Array, layout: Layout) -> list[tuple[Any, _Format, Leaves]]:
+        """Each stack's members and format, and its indices, signs and scales."""
         formats = self._formats(layout)
         described = [field for form in formats.values() for field in form.fields]
         fields = packing.unpack_fields(inbox, [s for s, _ in described], [b for _, b in described])
+        return [(*item, fields[3 * i : 3 * i + 3]) for i, item in enumerate(formats.items())]
+
+    def norm(self, payload: jax.Array, layout: Layout) -> jax.Array:
+        """Of a payload's coefficients, from its scales alone."""
+        squares = [
+            jnp.mean(quantize.decode(scales, scales, 16) ** 2) * signs.size
+            for *_, (_, signs, scales) in self._unpack(payload[None], layout)
+        ]
+        return jnp.sqrt(sum(squares, jnp.float32(0)))
+
+    def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
         means: dict[int, jax.Array] = {}
-        for i, (members, form) in enumerate(formats.items()):
-            mean = _mean(*fields[3 * i : 3 * i + 3], round.weights, form)
+        for members, form, fields in self._unpack(inbox, layout):
+            mean = _mean(*fields, round.weights, form)
             means.update(zip(members, _stacks.unstack(mean), strict=True))
         shapes = enumerate(split.shard_shape for split in layout.splits)
         return [means[i] if i in means else jnp.zeros(s, jnp.float32) for i, s in shapes], state

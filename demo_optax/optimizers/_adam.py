@@ -21,8 +21,8 @@ DENSE, ONEBIT, LOCAL = 0, 1, 2
 
 # A variance this far below its tensor's mean would amplify compression noise 10⁴ times.
 _UNUSED = 1e-8
-# One entry of a gradient may be this many times the norm that its whole tensor used to have.
-_SPIKE = 30.0
+# One entry of a gradient may reach this many of its tensor's usual norms, plus usual entries.
+_SPIKE_NORMS, _SPIKE_ENTRIES = 3.0, 30.0
 
 _LIKE_PARAMETERS = {"mu", "nu", "fresh_nu", "offset", "mu_offset", "worker", "server", "scales"}
 
@@ -138,8 +138,9 @@ class Rule:
     def without_spikes(self, grads: Stacked, variance: Variance) -> Stacked:
         """A frozen variance cannot absorb a spike, and one scale spreads it over its tensor."""
         sizes = np.array([math.prod(split.shape) for split in grads.leaf_splits], np.float32)
-        norms = jnp.sqrt(sizes * variance.typical / self.correction(self.b2, variance.count))
-        bounds = grads.spread(jnp.where(norms > 0, _SPIKE * norms, jnp.inf))
+        usual = jnp.sqrt(variance.typical / self.correction(self.b2, variance.count))
+        bounds = usual * (_SPIKE_NORMS * np.sqrt(sizes) + _SPIKE_ENTRIES)
+        bounds = grads.spread(jnp.where(usual > 0, bounds, jnp.inf))
         # An overflow stays visible.
         return jax.tree.map(lambda g, b: jnp.where(jnp.isinf(g), g, g.clip(-b, b)), grads, bounds)
 

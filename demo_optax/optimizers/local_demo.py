@@ -179,6 +179,19 @@ def local_demo(
             learning_rate, every, outer_gain, outer_momentum, weight_decay, weight_decay_mask, views
         )
         exchange = MatrixSigns(top_k, tuple(views))
-        return local_steps.Recipe(inner, outer, exchange, every, delay, lookahead, decay, axis_name)
+        settings = {
+            "top_k": top_k,
+            "momentum": momentum,
+            "outer_momentum": outer_momentum,
+            "outer_gain": outer_gain,
+            "learning_rate": learning_rate,
+            "weight_decay": weight_decay,
+            "weight_decay_mask": "".join(
+                "01"[bool(x)] for x in _finish.decaying(params, weight_decay_mask)
+            ),
+            "muon_weight_dimension_numbers": " ".join(f"{v.rows}{v.columns}" for v in views),
+        }
+        rounds = (every, delay, lookahead, decay, axis_name)
+        return local_steps.Recipe(inner, outer, exchange, *rounds, settings)
 
     return local_steps.LocalSteps.of(recipe)

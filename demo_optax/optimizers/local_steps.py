@@ -69,7 +69,7 @@ def _resize(fresh: LocalStepsState, old: LocalStepsState) -> LocalStepsState:
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The arguments of `local_steps`, and its equations."""
+    """The arguments of `local_steps`, and its equations. `settings` may name what made them."""
 
     inner: optax.GradientTransformationExtraArgs
     outer: optax.GradientTransformationExtraArgs
@@ -79,6 +79,7 @@ class Recipe:
     lookahead: Any
     decay: Any
     axis_name: _axis.AxisName
+    settings: dict[str, Any] | None = None
 
     def _rounds(self, tree: Any) -> Rounds:
         layout = _shards.layout(tree, self.axis_name)

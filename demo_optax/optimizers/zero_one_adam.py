@@ -181,7 +181,8 @@ def zero_one_adam(
 
     @branch("local")
     def stay_local(state: ZeroOneAdamState) -> ZeroOneAdamState:
-        return state._replace(phase=jnp.int32(_adam.LOCAL))
+        # A constant would leave no operation to carry the branch's name.
+        return state._replace(phase=jnp.maximum(state.phase, _adam.LOCAL))
 
     @branch("sync", local_step_clipper)
     def exchange_progress(state: ZeroOneAdamState) -> ZeroOneAdamState:

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.experimental import multihost_utils
 
-from demo_optax import _record, _trees, hooks
+from demo_optax import _host, _record, _trees, hooks
 
 Names = _trees.Names
 # The worker axis, if there is one, of an old array and of the new one.
@@ -43,7 +42,7 @@ def resize_workers(old_state: Any, fresh_state: optax.OptState) -> optax.OptStat
     fresh = _by_name(fresh_state)
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in fresh.values()):
         raise ValueError("fresh_state must hold real arrays: pass tx.init(params), outside jit.")
-    values = {name: _to_host(leaf) for name, leaf in _by_name(old_state).items()}
+    values = {name: _host.fetch(leaf) for name, leaf in _by_name(old_state).items()}
     if missing := fresh.keys() - values.keys():
         raise _mismatch(f"{'/'.join(min(missing))} is missing")
     if unused := values.keys() - fresh.keys():
@@ -57,29 +56,12 @@ def resize_workers(old_state: Any, fresh_state: optax.OptState) -> optax.OptStat
         axes = (_leading(values[name].shape, np.shape(likes[name])) for name in telling)
         leading = next(filter(None, axes), None)
         fitted = [_fit(name, values[name], np.shape(like), leading) for name, like in likes.items()]
-        return _trees.refill(fresh_state, list(map(_place, fitted, fresh.values())))
+        return _trees.refill(fresh_state, list(map(_host.place, fitted, fresh.values())))
 
 
 def _by_name(tree: Any) -> dict[Names, Any]:
     leaves = jax.tree.leaves_with_path(tree)
     return {_record.without_fingerprint(_trees.names(path)): leaf for path, leaf in leaves}
-
-
-def _to_host(leaf: Any) -> np.ndarray:
-    leaf = _trees.key_data(leaf)
-    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
-        return multihost_utils.process_allgather(leaf, tiled=True)
-    return np.asarray(leaf)
-
-
-def _place(value: np.ndarray, like: Any) -> Any:
-    if _trees.is_key(like):
-        data = _place(value, jax.random.key_data(like))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
-    value = value.astype(jnp.result_type(like))
-    if not isinstance(like, jax.Array) or not like.committed:
-        return jnp.asarray(value)
-    return jax.make_array_from_callback(like.shape, like.sharding, value.__getitem__)
 
 
 def _mismatch(problem: str) -> ValueError:
@@ -99,7 +81,7 @@ def _convert(values: dict[Names, np.ndarray], fresh_state: Any) -> set[Names]:
             result = hooks.resize(state, _trees.refill(state, [values[name] for name in names]))
         except ValueError as error:
             raise _mismatch("/".join((*prefix, str(error)))) from error
-        values.update(zip(names, map(_to_host, jax.tree.leaves(result)), strict=True))
+        values.update(zip(names, map(_host.fetch, jax.tree.leaves(result)), strict=True))
         seen.update(names)
     return seen
 

@@ -12,11 +12,8 @@ from jax.sharding import PartitionSpec as P
 CPU_WORKERS = 4
 
 
-def start(args: argparse.Namespace) -> jax.sharding.Mesh:
-    """Joins the other processes, and returns a (dp, fsdp, tp) mesh. Only dp is slow."""
-    inside = (args.fsdp, args.tensor or 1)
-    cpu_devices = (args.workers or CPU_WORKERS) * math.prod(inside)
-    jax.config.update("jax_num_cpu_devices", -(-cpu_devices // args.processes))
+def connect(args: argparse.Namespace) -> None:
+    """Joins the job's other processes, if it has any."""
     if args.coordinator:
         jax.distributed.initialize(
             args.coordinator,
@@ -27,6 +24,14 @@ def start(args: argparse.Namespace) -> jax.sharding.Mesh:
             heartbeat_timeout_seconds=args.timeout,
             shutdown_timeout_seconds=args.timeout,
         )
+
+
+def start(args: argparse.Namespace) -> jax.sharding.Mesh:
+    """Joins the other processes, and returns a (dp, fsdp, tp) mesh. Only dp is slow."""
+    inside = (args.fsdp, args.tensor or 1)
+    cpu_devices = (args.workers or CPU_WORKERS) * math.prod(inside)
+    jax.config.update("jax_num_cpu_devices", -(-cpu_devices // args.processes))
+    connect(args)
     workers = args.workers or max(1, jax.device_count() // math.prod(inside))
     if workers * math.prod(inside) != jax.device_count():
         raise ValueError(
@@ -59,5 +64,5 @@ def weight_specs(params: Any, mesh: jax.sharding.Mesh) -> Any:
 
 def shard_batch(batch: np.ndarray, mesh: jax.sharding.Mesh) -> jax.Array:
     """Every process draws the whole batch, and keeps its own rows."""
-    sharding = jax.NamedSharding(mesh, P(("dp", "fsdp")))
+    sharding = jax.NamedSharding(mesh, P(tuple(name for name in mesh.axis_names if name != "tp")))
     return jax.make_array_from_process_local_data(sharding, batch, batch.shape)

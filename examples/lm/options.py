@@ -1,4 +1,4 @@
-"""The command line of train_lm.py."""
+"""The command lines of train_lm.py and train_sites.py."""
 
 import argparse
 from pathlib import Path
@@ -22,6 +22,33 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _add_model_and_processes(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--width", type=positive, default=128, help="(%(default)s)")
+    add("--heads", type=positive, default=4, help="(%(default)s)")
+    add("--layers", type=positive, default=2, help="(%(default)s)")
+    add("--context", type=positive, default=64, help="(%(default)s)")
+
+    add = parser.add_argument_group("several processes").add_argument
+    add("--coordinator", metavar="HOST:PORT", help="the address of rank 0")
+    add("--processes", type=positive, default=1)
+    add("--rank", type=int, default=0)
+    add("--timeout", type=positive, default=60, help="seconds until a silent peer ends the run")
+
+
+def _check_shared(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    if not 0 <= args.learning_rate < float("inf"):
+        parser.error(f"--learning-rate must be finite and not negative, got {args.learning_rate}")
+    if args.seed < 0:
+        parser.error(f"--seed must not be negative, got {args.seed}")
+    if args.width % args.heads:
+        parser.error(f"--width {args.width} must be a multiple of --heads {args.heads}")
+    if args.processes > 1 and not args.coordinator:
+        parser.error("--processes needs --coordinator HOST:PORT, the address of rank 0")
+    if not 0 <= args.rank < args.processes:
+        parser.error(f"--rank must be from 0 to {args.processes - 1}, one below --processes")
+
+
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Trains a transformer over bytes on many workers.")
 
@@ -32,12 +59,6 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--batch", type=positive, default=32, help="sequences over all workers (%(default)s)")
     add("--save-every", type=positive, default=50, help="also validates (%(default)s)")
     add("--seed", type=int, default=0, help="(%(default)s)")
-
-    add = parser.add_argument_group("model").add_argument
-    add("--width", type=positive, default=128, help="(%(default)s)")
-    add("--heads", type=positive, default=4, help="(%(default)s)")
-    add("--layers", type=positive, default=2, help="(%(default)s)")
-    add("--context", type=positive, default=64, help="(%(default)s)")
 
     add = parser.add_argument_group("optimizer").add_argument
     add("--optimizer", choices=RATES, default="demo", help="(%(default)s)")
@@ -55,12 +76,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--tensor", type=positive, help="devices in a worker that run a Domino transformer")
     add("--tiles", type=positive, default=2, help="Domino's micro-batches (%(default)s)")
 
-    add = parser.add_argument_group("several processes").add_argument
-    add("--coordinator", metavar="HOST:PORT", help="the address of rank 0")
-    add("--processes", type=positive, default=1)
-    add("--rank", type=int, default=0)
-    add("--timeout", type=positive, default=60, help="seconds until a silent peer ends the run")
-
+    _add_model_and_processes(parser)
     args = parser.parse_args(argv)
     args.out = (args.out or Path("runs", args.optimizer)).expanduser().resolve()
     is_demo = args.optimizer == "demo"
@@ -74,18 +90,40 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     if args.optimizer not in (*TOP_K, "adamw"):
         args.freeze_step = args.freeze_step or max(1, round(0.15 * args.steps))
 
-    if not 0 <= args.learning_rate < float("inf"):
-        parser.error(f"--learning-rate must be finite and not negative, got {args.learning_rate}")
-    if args.seed < 0:
-        parser.error(f"--seed must not be negative, got {args.seed}")
-    if args.width % args.heads:
-        parser.error(f"--width {args.width} must be a multiple of --heads {args.heads}")
+    _check_shared(parser, args)
     if args.heads % (args.tensor or 1):
         parser.error(f"--heads {args.heads} must be a multiple of --tensor {args.tensor}")
     if args.width % args.fsdp:
         parser.error(f"--width {args.width} must be a multiple of --fsdp {args.fsdp}")
-    if args.processes > 1 and not args.coordinator:
-        parser.error("--processes needs --coordinator HOST:PORT, the address of rank 0")
-    if not 0 <= args.rank < args.processes:
-        parser.error(f"--rank must be from 0 to {args.processes - 1}, one below --processes")
+    return args
+
+
+def parse_for_sites(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Trains a transformer over bytes on many sites.")
+
+    add = parser.add_argument_group("the run, which is the same at all sites").add_argument
+    add("--store", default="runs/sites/store", help="a folder or a bucket's URL (%(default)s)")
+    add("--steps", type=positive, default=800, help="(%(default)s)")
+    add("--learning-rate", type=float, default=0.008, help="the peak rate (%(default)s)")
+    add("--every", type=positive, default=16, help="steps a round (%(default)s)")
+    add("--top-k", type=positive, default=168, help="coefficients a tile (%(default)s)")
+    add("--delay", type=int, choices=(0, 1), default=1, help="in rounds (%(default)s)")
+
+    add = parser.add_argument_group("this site").add_argument
+    add("--name", help="(without it, three sites start on this machine)")
+    add("--quorum", type=positive, default=2, help="the fewest sites in a round (%(default)s)")
+    add("--grace", type=float, default=30.0, help="seconds for a late site (%(default)s)")
+    add("--text", type=Path, nargs="+", default=[], help="UTF-8 files (Python's own library)")
+    add("--batch", type=positive, default=8, help="sequences a step (%(default)s)")
+    add("--out", type=Path, default=Path("runs/sites"), help="for its checkpoints (%(default)s)")
+    add("--save-every", type=positive, default=160, help="also validates (%(default)s)")
+    add("--seed", type=int, default=0, help="(%(default)s)")
+
+    _add_model_and_processes(parser)
+    args = parser.parse_args(argv)
+    _check_shared(parser, args)
+    if args.steps % args.every:
+        parser.error(f"--steps {args.steps} must be a multiple of --every {args.every}")
+    if args.name is None and args.coordinator:
+        parser.error("--coordinator joins the processes of one site, and so needs its --name")
     return args

@@ -24,6 +24,7 @@ from tests.contract.cases import CASES, GRADS, MIDDLE, PARAMS, WORKERS, standard
 from tests.helpers import Loop, at, make_mesh, save
 
 MODULES = ("demo_optax", "demo_optax.domino", "demo_optax.nn", "demo_optax.exchange")
+MODULES += ("demo_optax.hooks", "demo_optax.sites")
 JAX = ".".join(jax.__version__.split(".")[:2])
 UPDATES = updates.DEMO | updates.RECIPE | updates.ONEBIT
 

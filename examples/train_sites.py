@@ -1,0 +1,140 @@
+"""Trains a small transformer over bytes on sites that meet in a folder or a bucket.
+
+python examples/train_sites.py                                       # three, on this machine
+python examples/train_sites.py --store s3://bucket/run --name paris  # one of a real run
+"""
+
+import argparse
+import contextlib
+import functools
+import signal
+import subprocess
+import sys
+import urllib.parse
+import zlib
+from typing import Any
+
+import jax
+import optax
+import orbax.checkpoint as ocp
+from flax import nnx
+from lm import cluster, options, text
+from lm.model import LanguageModel
+
+import demo_optax as dx
+
+LOCAL_SITES = ("lima", "paris", "tokyo")
+VALIDATION_ROWS = 256
+
+
+def make_optimizer(args: argparse.Namespace) -> optax.GradientTransformation:
+    peak, steps = args.learning_rate, args.steps
+    rate = optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps, peak / 10)
+    rounds = {"every": args.every, "top_k": args.top_k, "delay": args.delay}
+    return dx.local_demo(rate, weight_decay=0.1, **rounds)
+
+
+def make_model(args: argparse.Namespace) -> LanguageModel:
+    sizes = {name: getattr(args, name) for name in ("context", "width", "heads", "layers")}
+    return LanguageModel(**sizes, rngs=nnx.Rngs(args.seed))
+
+
+def checkpoints(args: argparse.Namespace) -> ocp.CheckpointManager:
+    folder = args.out.expanduser().resolve() / f"site-{urllib.parse.quote(args.name, safe='')}"
+    return ocp.CheckpointManager(folder, options=ocp.CheckpointManagerOptions(max_to_keep=2))
+
+
+def describe(site: dx.sites.Site, loss: float, every: int) -> str:
+    members = (name + f" ({n} steps)" * (n < every) for name, n in site.members.items())
+    return (
+        f"step {site.step:>5}  loss {loss:.3f}  up {site.uploaded / 1e3:,.0f} kB  "
+        f"down {site.downloaded / 1e3:,.0f} kB  last round: {', '.join(members) or 'none yet'}"
+    )
+
+
+def train(args: argparse.Namespace) -> tuple[Any, float]:
+    """One site's part of the run. Returns the shared weights and their validation loss."""
+    training, validation = text.split(text.read(args.text), args.context)
+    cluster.connect(args)
+    if args.batch % jax.device_count():
+        raise ValueError(
+            f"--batch {args.batch} must be a multiple of {jax.device_count()} devices."
+        )
+    # The site's own mesh, which has no worker axis.
+    mesh = jax.sharding.Mesh(jax.devices(), ("fsdp",))
+    jax.set_mesh(mesh)
+    graph, shapes = nnx.split(nnx.eval_shape(lambda: make_model(args)))
+    specs = cluster.weight_specs(shapes, mesh)
+    params = jax.jit(lambda: nnx.state(make_model(args)), out_shardings=specs)()
+    held_out = text.evenly_spaced(validation, VALIDATION_ROWS * jax.device_count(), args.context)
+    own_seed = zlib.crc32(f"{args.seed} {args.name}".encode())
+
+    def say(line: str) -> None:
+        if args.rank == 0:
+            print(f"{args.name:<6} {line}", flush=True)
+
+    @jax.jit
+    def loss_fn(params: Any, batch: jax.Array) -> jax.Array:
+        return nnx.merge(graph, params).loss(batch)
+
+    waiting = {"quorum": args.quorum, "grace": args.grace}
+    site = dx.sites.join(args.store, make_optimizer(args), name=args.name, **waiting)
+    with site, contextlib.closing(checkpoints(args)) as saver:
+        tx = optax.chain(optax.clip_by_global_norm(1.0), site.tx)
+
+        @functools.partial(jax.jit, donate_argnums=(0, 1))
+        def step(params: Any, opt_state: Any, batch: jax.Array) -> Any:
+            loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+            updates, opt_state = tx.update(grads, opt_state, params)
+            return optax.apply_updates(params, updates), opt_state, loss
+
+        def validate() -> float:
+            return float(
+                loss_fn(site.shared_params(opt_state), cluster.shard_batch(held_out, mesh))
+            )
+
+        opt_state, saved = tx.init(params), saver.latest_step() or 0
+        if saved:
+            opt_state = saver.restore(saved, args=ocp.args.StandardRestore(opt_state))
+            say(f"Restored its own state of step {saved}.")
+        params, opt_state = site.sync(params, opt_state)
+        say(f"Joined at step {site.step}, with {optax.tree.size(params):,} parameters.")
+        while site.step < args.steps:
+            rows = text.batch(training, args.batch, args.context, own_seed, site.step)
+            params, opt_state, loss = step(params, opt_state, cluster.shard_batch(rows, mesh))
+            params, opt_state = site.sync(params, opt_state)
+            if site.step % args.every == 0:
+                say(describe(site, float(loss), args.every))
+            if site.step // args.save_every > saved // args.save_every:
+                # The state holds the weights, and `sync` makes the parameters from it.
+                saver.save(saved := site.step, args=ocp.args.StandardSave(opt_state))
+                say(f"Saved. The shared weights' validation loss is {validate():.4f}.")
+        final = validate()
+        say(f"Done. The shared weights' validation loss is {final:.4f}.")
+        return site.shared_params(opt_state), final
+
+
+def start_local_sites() -> None:
+    with contextlib.ExitStack() as stack:
+        sites = []
+        for name in LOCAL_SITES:
+            command = [sys.executable, *sys.argv, "--name", name]
+            sites.append(stack.enter_context(subprocess.Popen(command)))
+            stack.callback(sites[-1].terminate)
+        print(
+            "Kill a site, and the others go on:",
+            dict(zip(LOCAL_SITES, (s.pid for s in sites), strict=True)),
+            flush=True,
+        )
+        if all([site.wait() for site in sites]):
+            sys.exit("error: no site finished. Their messages are above.")
+
+
+if __name__ == "__main__":
+    arguments = options.parse_for_sites()
+    # So that a site which is told to end leaves the run, and no one waits for it.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Ended by SIGTERM."))
+    try:
+        start_local_sites() if arguments.name is None else train(arguments)
+    except (ValueError, OSError, RuntimeError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,28 @@
+"""A process of a site: STORE WORKER DELAY OUT [COORDINATOR RANK]"""
+
+import sys
+
+import jax
+import numpy as np
+
+if __name__ == "__main__":
+    store, worker, delay, out, *cluster = sys.argv[1:]
+    jax.config.update("jax_num_cpu_devices", 1 + int(worker))
+    if cluster:
+        address = {"coordinator_address": cluster[0], "coordinator_bind_address": cluster[0]}
+        rank = {"num_processes": 2, "process_id": int(cluster[1])}
+        jax.distributed.initialize(**address, **rank, cluster_detection_method="deactivate")
+
+    import demo_optax as dx
+    from demo_optax import _host
+    from tests.helpers import make_mesh, place, random_tree
+    from tests.sites.helpers import PARAMS, SHAPES, local_demo, train
+
+    # The site of two processes comes with other weights, and so loads the first snapshot.
+    params = random_tree(SHAPES, seed=9) if cluster else PARAMS
+    specs = {"w": jax.P("a") if cluster else jax.P(None, "a")}
+    mesh = make_mesh(explicit=not cluster, a=4 if cluster else min(2, jax.device_count()))
+    options = {"name": worker, "quorum": 3, "keep_pace": False}
+    with dx.sites.join(store, local_demo(delay=int(delay)), **options) as site:
+        _, state = train(site, 12, int(worker), place(params, mesh, specs))
+        np.savez(out, **jax.tree.map(_host.fetch, site.shared_params(state)))

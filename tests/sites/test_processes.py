@@ -1,0 +1,62 @@
+"""Sites as real processes, on a folder and on S3."""
+
+import re
+import uuid
+
+import numpy as np
+import pytest
+
+import demo_optax as dx
+from benchmarks.sites import faults, stores
+from tests.helpers import assert_close
+from tests.launch import ROOT, free_address, run_together
+from tests.sites.helpers import local_demo, on_a_mesh, train
+
+pytestmark = pytest.mark.slow
+
+
+def test_sites_of_one_and_of_two_processes_give_the_weights_of_a_mesh(place, tmp_path, monkeypatch):
+    delay, address = int(isinstance(place, stores.Bucket)), free_address()
+    with dx.sites.join(place.store(), local_demo(delay=delay), name="founder") as site:
+        train(site, 0)
+    for name, value in place.variables.items():
+        monkeypatch.setenv(name, value)
+    sites = [(0,), (2,), (1, address, 0), (1, address, 1)]
+    outs = [tmp_path / f"{i}.npz" for i in range(4)]
+    commands = [
+        ["-m", "tests.sites.site_process", place.url, worker, delay, out, *cluster]
+        for (worker, *cluster), out in zip(sites, outs, strict=True)
+    ]
+    codes, logs = run_together(commands, tmp_path, 150)
+    assert codes == [0] * 4, logs
+    expected = on_a_mesh(local_demo(delay=delay, axis_name="dp"), 3, 12)
+    assert_close([dict(np.load(out)) for out in outs], [expected] * 4)
+
+
+def test_sites_come_and_go(place, tmp_path):
+    with faults.Run(stores.Folder(tmp_path / uuid.uuid4().hex), tmp_path / "calm", 160) as run:
+        undisturbed = faults.ending(*[site.start() for site in [run.site(n, 0.1) for n in "abc"]])
+    with faults.Run(place, tmp_path / "eventful", 160) as run:
+        end, _ = faults.eventful(run)
+    assert end["largest difference of a weight"] < 1e-6
+    assert end["loss"] < min(undisturbed["loss"] + 0.05, 2.5)
+
+
+def test_a_run_outlives_its_store_and_its_sites(place, tmp_path):
+    with faults.Run(place, tmp_path / "run", 40) as run:
+        result = faults.blackouts(run, outage=5)
+    assert result["largest difference of a weight"] < 1e-6 and result["rounds lost"] <= 1
+    assert result["restored"] == "Restored its own state of step 160."
+
+
+def test_one_command_starts_three_sites_and_another_shows_them(tmp_path):
+    flags = [*faults.TINY.split(), "--steps", 64, "--quorum", 3, "--out", tmp_path]
+    command = [ROOT / "examples/train_sites.py", "--store", tmp_path / "store", *flags]
+    codes, (log,) = run_together([command], tmp_path)
+    assert codes == [0] and re.search(r"last round: lima.*, paris.*, tokyo", log), log
+    losses = re.findall(r"Done. The shared weights' validation loss is (\S+)\.", log)
+    assert len(losses) == 3 and len(set(losses)) == 1 and float(losses[0]) < 5
+    codes, (log,) = run_together(
+        [["-m", "demo_optax.sites", "status", tmp_path / "store"]], tmp_path
+    )
+    assert codes == [0] and "4 rounds are sealed, up to step 64." in log

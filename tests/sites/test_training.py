@@ -1,0 +1,129 @@
+"""Sites train as a mesh does, inside whatever the trainer has."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+import demo_optax as dx
+from demo_optax.sites import _snapshots
+from demo_optax.sites.__main__ import status
+from tests import helpers
+from tests.helpers import assert_close, assert_equal, make_mesh, random_tree, save
+from tests.sites.helpers import PARAMS, SHAPES, diloco, local_demo, on_a_mesh, together, train
+
+KEPT = Path(__file__).parents[1] / "data" / "sites"
+
+
+@pytest.mark.parametrize("make, delay", [(local_demo, 0), (local_demo, 1), (diloco, 1)])
+def test_sites_that_are_sharded_differently_give_the_weights_of_a_mesh(make, delay, place):
+    auto, explicit = make_mesh(a=2), make_mesh(explicit=True, devices=jax.devices()[2:], a=2, b=2)
+    starts = [
+        PARAMS,
+        helpers.place(PARAMS, auto, {"w": P("a")}),
+        helpers.place(PARAMS, explicit, {"w": P("a", "b"), "b": P("b")}),
+    ]
+
+    def run(i):
+        options = {"name": f"site {i}", "quorum": 3, "keep_pace": False}
+        with dx.sites.join(place.store(), make(delay=delay), **options) as site:
+            params, state = train(site, 12, i, starts[i])
+            assert i == 0 or params["w"].sharding.is_equivalent_to(starts[i]["w"].sharding, 2)
+            return site.shared_params(state)
+
+    results = together(*(functools.partial(run, i) for i in range(3)))
+    results.append(dx.sites.load(place.store(), make(delay=delay), random_tree(SHAPES, seed=9)))
+    expected = on_a_mesh(make(delay=delay, axis_name="dp"), 3, 12)
+    assert np.abs(expected["w"] - PARAMS["w"]).max() > 0.1
+    assert_close(results, [expected] * 4)
+
+
+def test_site_tx_in_wrappers_with_frozen_and_bfloat16_weights(tmp_path):
+    params = optax.tree.cast(PARAMS, jnp.bfloat16)
+    with dx.sites.join(tmp_path, local_demo(), name="a") as site:
+        tx = optax.selective_transform(site.tx, freeze_mask={"b": True, "w": False})
+        tx = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), tx), 1)
+        own, state = train(site, 7, params=params, tx=optax.MultiSteps(tx, 2))
+        shared = site.shared_params(state)["w"]
+    assert state.gradient_step == 7 and dx.metrics(state)["local/rounds"] == 3
+    assert_equal(own["b"], params["b"])
+    assert (own["w"].dtype, shared.dtype) == (jnp.bfloat16, jnp.float32)
+    expected = shared + 0.3 * optax.tree.get(state, "progress")["w"]
+    assert_close(own["w"].astype(jnp.float32), expected, atol=1e-3, rtol=2**-7)
+
+
+def test_an_nnx_optimizer(tmp_path):
+    model, x = nnx.Linear(8, 8, rngs=nnx.Rngs(0)), jnp.eye(8)
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, grads = nnx.value_and_grad(lambda model: jnp.mean(model(x) ** 2))(model)
+        optimizer.update(model, grads)
+        return loss
+
+    with dx.sites.join(tmp_path, local_demo(top_k=1024), name="a") as site:
+        optimizer, losses = nnx.Optimizer(model, site.tx, wrt=nnx.Param), []
+        while site.step < 16:
+            params, optimizer.opt_state = site.sync(
+                nnx.state(model, nnx.Param), optimizer.opt_state
+            )
+            nnx.update(model, params)
+            losses.append(step(model, optimizer))
+    assert losses[-1] < losses[0] / 4
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+def test_a_checkpoint_resumes_exactly_or_catches_up(delay, tmp_path):
+    def run(store, steps, checkpoint=None):
+        with dx.sites.join(tmp_path / store, local_demo(delay=delay), name="a") as site:
+            start = (jax.device_put(PARAMS), site.tx.init(PARAMS))
+            if checkpoint:
+                start = ocp.StandardCheckpointer().restore(checkpoint, start)
+            return train(site, steps, 0, *start), site.step
+
+    (params, whole), _ = run("whole", 12)
+    middle, _ = run("parts", 5)
+    save(tmp_path / "saved", middle)
+    resumed, _ = run("parts", 12, tmp_path / "saved")
+    # A payload's header holds a timing.
+    assert_equal(resumed, (params, whole._replace(run=resumed[1].run, outbox=resumed[1].outbox)))
+
+    (_, late), step = run("parts", 0, tmp_path / "saved")
+    assert step == 12
+    assert_equal((late.shared, late.inner), (whole.shared, middle[1].inner))
+    # Its progress was delivered after the checkpoint, and must not be sent again.
+    assert optax.tree.norm(late.progress) == 0 < optax.tree.norm(middle[1].progress)
+    with pytest.raises(ValueError, match="from a run that this store does not hold"):
+        run("whole", 12, tmp_path / "saved")
+
+
+def test_snapshots_come_in_pieces_and_replace_old_payloads(place, monkeypatch):
+    monkeypatch.setattr(_snapshots, "PIECE_BYTES", 1000)
+    with dx.sites.join(place.store(), diloco(delay=1), name="São Paulo/..") as site:
+        shared = site.shared_params(train(site, 100)[1])
+    sizes = {meta["path"]: meta["size"] for meta in place.store().list().collect()}
+    assert max(size for key, size in sizes.items() if key[0] == "w") == 1000
+    snapshots = sorted(int(key[2:]) for key in sizes if key[0] == "s")
+    assert len(snapshots) == 2
+    assert min(int(key.split("/")[1]) for key in sizes if key[0] in "pw") == snapshots[0] > 0
+    assert_equal(dx.sites.load(place.store(), diloco(delay=1), PARAMS), shared)
+    shown = status(place.store())
+    assert "50 rounds are sealed, up to step 100." in shown and f"{sum(sizes.values()):,}" in shown
+    assert "São Paulo/..  round 49, 2 steps  has left" in shown
+
+
+@pytest.mark.parametrize("format", sorted(path.name for path in KEPT.glob("format*")))
+def test_a_kept_run_loads_and_goes_on(format, tmp_path):
+    store = shutil.copytree(KEPT / format, tmp_path / "store")
+    expected = dict(np.load(store / "weights.npz"))
+    assert_close(dx.sites.load(store, local_demo(delay=1), random_tree(SHAPES, seed=9)), expected)
+    with dx.sites.join(store, local_demo(delay=1), name="c", grace=0.1) as site:
+        assert train(site, 84)[1].applied == 41 and site.members == {"c": 2}
