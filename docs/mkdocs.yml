@@ -26,6 +26,7 @@ nav:
   - README.md
   - docs/choosing.md
   - docs/existing_loop.md
+  - docs/sites.md
   - docs/clusters.md
   - docs/checkpoints.md
   - docs/own_exchange.md

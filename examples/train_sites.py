@@ -121,12 +121,10 @@ def start_local_sites() -> None:
             command = [sys.executable, *sys.argv, "--name", name]
             sites.append(stack.enter_context(subprocess.Popen(command)))
             stack.callback(sites[-1].terminate)
-        print(
-            "Kill a site, and the others go on:",
-            dict(zip(LOCAL_SITES, (s.pid for s in sites), strict=True)),
-            flush=True,
-        )
-        if all([site.wait() for site in sites]):
+        ids = ", ".join(f"{name} {site.pid}" for name, site in zip(LOCAL_SITES, sites, strict=True))
+        print(f"Kill one of these processes, and the others go on: {ids}", flush=True)
+        codes = [site.wait() for site in sites]
+        if 0 not in codes:
             sys.exit("error: no site finished. Their messages are above.")
 
 

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -94,7 +95,7 @@ def _free_ports(count: int) -> list[int]:
 
 @contextlib.contextmanager
 def seaweed(folder: Path, address: str = "127.0.0.1", host: Sequence[str] = ()) -> Iterator[Server]:
-    """SeaweedFS as an S3 server. On another `host`, the caller waits for it with `wait_for`."""
+    """SeaweedFS as an S3 server. On another `host`, run this module there to wait for it."""
     identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": KEY}]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity | {"actions": ["Admin"]}]}))
     names = [
@@ -132,3 +133,7 @@ def wait_for(store: Any, seconds: float = 120) -> None:
             if time.monotonic() > deadline:
                 raise
             time.sleep(0.5)
+
+
+if __name__ == "__main__":
+    wait_for(obstore.store.from_url(sys.argv[1]))

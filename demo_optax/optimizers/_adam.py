@@ -139,8 +139,8 @@ class Rule:
         """A frozen variance cannot absorb a spike, and one scale spreads it over its tensor."""
         sizes = np.array([math.prod(split.shape) for split in grads.leaf_splits], np.float32)
         usual = jnp.sqrt(variance.typical / self.correction(self.b2, variance.count))
-        bounds = usual * (_SPIKE_NORMS * np.sqrt(sizes) + _SPIKE_ENTRIES)
-        bounds = grads.spread(jnp.where(usual > 0, bounds, jnp.inf))
+        limits = usual * (_SPIKE_NORMS * np.sqrt(sizes) + _SPIKE_ENTRIES)
+        bounds = grads.spread(jnp.where(usual > 0, limits, jnp.inf))
         # An overflow stays visible.
         return jax.tree.map(lambda g, b: jnp.where(jnp.isinf(g), g, g.clip(-b, b)), grads, bounds)
 

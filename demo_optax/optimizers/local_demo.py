@@ -106,8 +106,8 @@ def local_demo(
     weight_decay_mask: Any = None,
     muon_weight_dimension_numbers: Any = None,
     momentum: jax.typing.ArrayLike = 0.7,
-    outer_momentum: jax.typing.ArrayLike = 0.5,
-    outer_gain: jax.typing.ArrayLike = 0.5,
+    outer_momentum: jax.typing.ArrayLike | None = None,
+    outer_gain: jax.typing.ArrayLike | None = None,
     lookahead: jax.typing.ArrayLike = 0.3,
     decay: jax.typing.ArrayLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -141,9 +141,10 @@ def local_demo(
             that returns one. By default a leaf's last two axes are a matrix's, and the others
             count matrices. A leaf with None is seen that way too, and takes the embeddings' rule.
         momentum: The decay of each worker's momentum, in [0, 1).
-        outer_momentum: The decay of the shared momentum, in [0, 1). With 0 none is stored, which
-            leaves two float32 copies of the weights in place of three: double `outer_gain` then.
-        outer_gain: The size of the shared step.
+        outer_momentum: The decay of the shared momentum, in [0, 1). By default 0.5, or 0 with a
+            delay, which lags as a momentum does. With 0 none is stored, which leaves two float32
+            copies of the weights in place of three.
+        outer_gain: The size of the shared step. By default `1 − outer_momentum`.
         lookahead: The share of its progress that a worker differentiates at, in [0, 1].
         decay: What the progress is multiplied by in each step, in [0, 1]. By default
             `1 − 0.05/√every`.
@@ -167,7 +168,10 @@ def local_demo(
     _checks.size("every", every)
     _checks.size("top_k", top_k)
     _checks.number("momentum", momentum, 0, 1)
+    _checks.choice("delay", delay, (0, 1))
+    outer_momentum = (0.0 if delay else 0.5) if outer_momentum is None else outer_momentum
     _checks.number("outer_momentum", outer_momentum, 0, 1)
+    outer_gain = 1 - outer_momentum if outer_gain is None else outer_gain
     _checks.number("outer_gain", outer_gain, 0)
     decay = 1 - 0.05 / math.sqrt(every) if decay is None else decay
     local_steps.check(every, delay, lookahead, decay)

@@ -39,7 +39,7 @@ def name_from_key(text: str) -> Name | None:
     return Name(name) if is_name(name) and name_in_key(name) == text else None
 
 
-def digest(data: bytes) -> Digest:
+def digest(data: bytes | memoryview) -> Digest:
     return Digest(hashlib.sha256(data).hexdigest())
 
 

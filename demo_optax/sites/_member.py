@@ -68,7 +68,8 @@ class Follower:
         That is None if a snapshot has skipped rounds, since anyone may have.
         """
         tried: set[int] = set()
-        start, senders, skipped, problems = replica.applied, set[Name](), False, []
+        problems: list[str] = []
+        start, senders, skipped = replica.applied, set[Name](), False
         while True:
             wanted = target()
             try:
@@ -180,9 +181,9 @@ class Member:
 
     def leave(self, number: int, seconds: float) -> None:
         """Sees the last payload and snapshot into the store, and tells the others."""
-        pending = filter(None, (self._settling and self._settling[1], self._publishing))
-        farewell = self.store.runtime.spawn(self.ledger.say_farewell, number)
-        concurrent.futures.wait([*pending, farewell], seconds)
+        pending: list[Any] = [self._settling and self._settling[1], self._publishing]
+        pending.append(self.store.runtime.spawn(self.ledger.say_farewell, number))
+        concurrent.futures.wait(filter(None, pending), seconds)
 
     def _settle(self, number: int, payload: bytes | None) -> None:
         if self.ledger:

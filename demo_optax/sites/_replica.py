@@ -30,7 +30,7 @@ class Programs:
         self.recipe, self.layout = recipe, _tx.whole_tensors(state.shared)
         self.shapes = _tx.payload_shapes(recipe, state.shared)
         self.gathers = recipe.exchange.moves[0] == "gather"
-        size = sum(_trees.key_data(leaf).nbytes for leaf in jax.tree.leaves(_common(state)))
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(_common(state)))
         self.terms = Terms(recipe.every, _tx.payload_bytes(self.shapes), size, self.norm)
         self._jitted: dict[Any, Any] = {}
 
@@ -151,7 +151,7 @@ class Replica:
     def apply(self, payloads: list[bytes], weights: list[int], own: bool) -> None:
         programs, state, number = self.programs, self._state, np.int32(self.applied)
         kept = ("shared", "outer", "rounds", "contributors")
-        common = state._replace(**dict.fromkeys(set(state._fields) - set(kept)))
+        common = _tx.only(state, *kept)
         common = programs.run(
             programs.apply, common, common, number, *programs.inbox(payloads, weights)
         )

@@ -32,7 +32,7 @@ def describe(recipe: Recipe, shared: optax.Params) -> dict[str, str]:
             found[name] = value
     exchange = recipe.exchange
     if not recipe.settings:
-        fields = dataclasses.fields(exchange) if dataclasses.is_dataclass(exchange) else ()
+        fields: Any = dataclasses.fields(exchange) if dataclasses.is_dataclass(exchange) else ()
         found |= {f"exchange.{f.name}": getattr(exchange, f.name) for f in fields}
         found["exchange"] = type(exchange).__name__
     found["a payload's bytes"] = _tx.payload_bytes(_tx.payload_shapes(recipe, shared))

@@ -148,7 +148,7 @@ class Site:
         if replica.steps >= member.planned:
             member.finish_round(replica)
         state, like = replica.state(), [jnp.asarray(leaves[name]) for name in covered]
-        own = state._replace(inner=None, outer=None, outbox=None)
+        own = _tx.only(state, "shared", "lookahead", "progress")
         leaves.update(
             zip(covered, self._programs.run(_local_weights, like, own, like), strict=True)
         )

@@ -12,7 +12,8 @@ from demo_optax.sites import _format, _ledger
 from demo_optax.sites._format import Run, Snapshot
 from demo_optax.sites._store import Store
 
-PIECE_BYTES = 2**24
+# Small enough for obstore's timeout of 30 s on a link of 2 Mbit/s.
+PIECE_BYTES = 2**22
 
 
 def _pieces(leaf: bytes) -> list[memoryview]:

@@ -81,7 +81,7 @@ def connect(store: Any, create: bool) -> Any:
             return obstore.store.from_url(text, mkdir=create, automatic_cleanup=True)
         # `Store` does the long waiting, and says that it does.
         retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
-        return obstore.store.from_url(text, retry_config=retries, client_options={"timeout": "5m"})
+        return obstore.store.from_url(text, retry_config=retries)
     except (exceptions.BaseError, OSError) as error:
         raise ValueError(
             f"store {text!r} cannot be opened: {_cause(error)}. Give a folder, or a URL that "

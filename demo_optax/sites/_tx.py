@@ -54,6 +54,11 @@ def _metrics(state: SiteState) -> dict[str, jax.Array]:
     }
 
 
+def only(state: SiteState, *fields: str) -> SiteState:
+    """The state with None in its other fields, which a program then neither reads nor copies."""
+    return state._make(x if name in fields else None for name, x in state._asdict().items())
+
+
 def whole_tensors(shared: optax.Params, senders: int = 1) -> _shards.Layout:
     """Tiles cover whole tensors, so that a payload does not depend on a site's sharding."""
     return _shards.Layout(senders, _shards.layout(shared, None).splits)

@@ -1,0 +1,65 @@
+"""One of the race's two hosts, on one core. It prints its seconds a step and its loss as JSON."""
+
+import argparse
+import json
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+
+import demo_optax as dx
+from benchmarks.sites import contest, network
+from benchmarks.slow_link.optimizers import CLIP
+from benchmarks.slow_link.rank import Trainer
+
+
+def all_reducing(args: argparse.Namespace) -> dict[str, float]:
+    socket.sethostname(network.ADDRESSES[args.rank])  # from which gloo takes its address
+    address = f"{network.ADDRESSES[0]}:{args.port}"
+    jax.distributed.initialize(
+        address,
+        2,
+        args.rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+    args.batch, args.seed = contest.SITES * contest.ROWS, 1
+    trainer = Trainer(contest.adamw(args.rate, "dp"), args)
+    seconds = [trainer.step()[1] for _ in range(args.steps)][args.untimed :]
+    return {"seconds": sum(seconds) / len(seconds)}
+
+
+def as_a_site(args: argparse.Namespace) -> dict[str, float]:
+    task, tx = contest.Task(args, seed=1), contest.ENTRANTS[args.name][0](args.rate, None)
+    options = {"name": str(args.rank), "quorum": args.quorum, "keep_pace": False}
+    with dx.sites.join(args.store, tx, **options) as site:
+        tx = optax.chain(CLIP, site.tx)
+
+        def step(params: Any, state: Any, batch: jax.Array) -> Any:
+            updates, state = tx.update(jax.grad(task.loss)(params, batch), state, params)
+            return optax.apply_updates(params, updates), state
+
+        step = jax.jit(step, donate_argnums=(0, 1))
+        params, state = site.sync(task.params, tx.init(task.params))
+        while site.step < args.steps:
+            if site.step == args.untimed:
+                start = time.perf_counter()
+            params, state = site.sync(*step(params, state, task.batches(site.step)[args.rank]))
+        seconds = (time.perf_counter() - start) / (args.steps - args.untimed)
+        return {
+            "seconds": seconds,
+            "loss": float(task.loss(site.shared_params(state), task.held_out)),
+        }
+
+
+if __name__ == "__main__":
+    given = argparse.Namespace(**json.loads(sys.argv[1]))
+    given.text = list(map(Path, given.text))
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[given.rank % len(cores)]])
+    print(json.dumps((as_a_site if given.store else all_reducing)(given)))

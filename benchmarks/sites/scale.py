@@ -1,0 +1,106 @@
+"""What a round costs as the sites grow in number, and the bytes and memory of OLMo-1B's shapes."""
+
+import concurrent.futures
+import functools
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import demo_optax as dx
+from benchmarks import measure, shapes
+from benchmarks.sites import stores
+from demo_optax.sites import _format, _replica, _snapshots, _store, _tx
+from demo_optax.sites._ledger import Ledger
+from demo_optax.sites._presence import Lease
+from examples.lm.model import LanguageModel
+
+TX = dx.local_demo(1e-3, every=16, top_k=168, delay=1)
+
+
+def round_cost(place: Any, sites: int, programs: Any, state: Any, rounds: int) -> measure.Row:
+    """All sites are threads here. They agree on a round together, and one applies it."""
+    replica, runtime = _replica.Replica(programs, state), _store.Runtime()
+    body, ledgers = replica.encode(), []
+    for i in range(sites):
+        store = _store.Store(place.store(), runtime)
+        ledgers.append(Ledger(store, Lease(store, f"{i:02}", 60).sender, programs.terms, sites, 60))
+    agreeing = []
+    with concurrent.futures.ThreadPoolExecutor(sites) as pool:
+        for number in range(rounds):
+            headers = (_format.Header(number, 16, 0.0, (1.0, i, 0.0)) for i in range(sites))
+            payloads, start = [header.write() + body for header in headers], time.perf_counter()
+            sealed = list(pool.map(Ledger.settle, ledgers, [number] * sites, payloads))[0]
+            agreeing.append(1000 * (time.perf_counter() - start))
+    runtime.stop("done")
+
+    def compute() -> Any:
+        replica.outbox = _format.Header(0, 16, 0.0, replica.check()).write() + replica.encode()
+        replica.apply(sealed.payloads, [16] * sites, own=True)
+        return replica.state()
+
+    return {
+        "sites": sites,
+        "agreeing, ms": statistics.median(agreeing),
+        "computing, ms": measure.interleaved({"": compute}, rounds)[""],
+        "kB up": ledgers[0].store.uploaded / rounds / 1e3,
+        "kB down": ledgers[0].store.downloaded / rounds / 1e3,
+    }
+
+
+def large_model(width: int, sites: int) -> list[measure.Row]:
+    """From shapes, and from the compiled programs."""
+    params = dict(enumerate(shapes.olmo(width)))
+    params["embedding"] = params.pop(0)
+    params = {str(name): leaf for name, leaf in params.items()}
+    state = jax.eval_shape(_tx.site_tx(TX.recipe).init, params)
+    programs, number = _replica.Programs(TX.recipe(params), state), np.int32(0)
+    inbox = jax.ShapeDtypeStruct((sites, *programs.shapes.shape), programs.shapes.dtype)
+    common = state._replace(progress=None, inner=None, outbox=None)
+
+    def temporary(fn: Any, *args: Any) -> int:
+        return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+    def size(tree: Any) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    sizes = programs.terms
+    rows = {
+        "a payload": sizes.payload_bytes,
+        f"a round's download, {sites} sites": (sites - 1) * sizes.payload_bytes,
+        "a snapshot": sizes.shared_bytes,
+        "the largest piece of it": _snapshots.PIECE_BYTES,
+        "the largest leaf, which passes through the host": max(map(size, params.values())),
+        "the state, on the devices": size(state),
+        "temporary, to encode": temporary(programs.encode, state.progress, number),
+        "temporary, to apply": temporary(programs.apply, common, number, inbox, jnp.ones(sites)),
+    }
+    return [{"what": what, "MB": count / 1e6} for what, count in rows.items()]
+
+
+def main() -> None:
+    parser = measure.parser(__doc__, "site_scale")
+    parser.add_argument("--sites", type=int, nargs="+", default=[2, 8, 32])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--width", type=int, default=256, help="the large model has 8 times it")
+    args = parser.parse_args()
+
+    params = nnx.state(LanguageModel(width=args.width, layers=4, rngs=nnx.Rngs(0)))
+    state = _tx.site_tx(TX.recipe).init(params)._replace(progress=params)
+    cost = functools.partial(round_cost, programs=_replica.Programs(TX.recipe(params), state))
+    with tempfile.TemporaryDirectory() as folder, stores.seaweed(Path(folder)) as server:
+        rows = [
+            cost(stores.Bucket(server, str(n)), n, state=state, rounds=args.rounds)
+            for n in args.sites
+        ]
+    measure.record(args.out, {"A round": rows, "OLMo's shapes": large_model(8 * args.width, 8)})
+
+
+if __name__ == "__main__":
+    main()
