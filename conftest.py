@@ -9,4 +9,5 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 flags = "--xla_cpu_opt_preset=FAST_COMPILE --xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):  # later versions have no such flag
     flags += " --xla_cpu_use_fusion_emitters=false"
-os.environ["XLA_FLAGS"] = flags
+# An empty XLA_FLAGS gives the compiler that users have.
+os.environ.setdefault("XLA_FLAGS", flags)

@@ -144,7 +144,8 @@ def local_demo(
         outer_momentum: The decay of the shared momentum, in [0, 1). By default 0.5, or 0 with a
             delay, which lags as a momentum does. With 0 none is stored, which leaves two float32
             copies of the weights in place of three.
-        outer_gain: The size of the shared step. By default `1 − outer_momentum`.
+        outer_gain: The size of the shared step. By default `1 − outer_momentum`. A late step
+            overshoots sooner, so with a delay that is multiplied by `min(1, 2/√every)`.
         lookahead: The share of its progress that a worker differentiates at, in [0, 1].
         decay: What the progress is multiplied by in each step, in [0, 1]. By default
             `1 − 0.05/√every`.
@@ -171,7 +172,8 @@ def local_demo(
     _checks.choice("delay", delay, (0, 1))
     outer_momentum = (0.0 if delay else 0.5) if outer_momentum is None else outer_momentum
     _checks.number("outer_momentum", outer_momentum, 0, 1)
-    outer_gain = 1 - outer_momentum if outer_gain is None else outer_gain
+    if outer_gain is None:
+        outer_gain = (1 - outer_momentum) * min(1, 2 / math.sqrt(every) if delay else 1)
     _checks.number("outer_gain", outer_gain, 0)
     decay = 1 - 0.05 / math.sqrt(every) if decay is None else decay
     local_steps.check(every, delay, lookahead, decay)
