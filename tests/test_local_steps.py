@@ -66,6 +66,14 @@ def test_local_demo_matches_the_reference(delay, top_k, outer_momentum):
     assert (logged["local/rounds"], logged["local/contributors"]) == ((2, 0) if delay else (3, 3))
 
 
+@pytest.mark.parametrize(
+    "every, delay, momentum, gain", [(16, 0, 0.5, 0.5), (2, 1, 0, 1), (16, 1, 0, 0.5)]
+)
+def test_a_late_shared_step_stays_short(every, delay, momentum, gain):
+    settings = dx.local_demo(0.1, every=every, delay=delay).recipe(PARAMS).settings
+    assert (settings["outer_momentum"], settings["outer_gain"]) == (momentum, gain)
+
+
 def test_the_defaults_of_local_steps_are_diloco():
     tx = dx.local_steps(optax.adamw(0.05, weight_decay=0.1), NESTEROV, every=3, axis_name="dp")
     ours, _ = run(tx)

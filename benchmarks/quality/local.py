@@ -34,18 +34,29 @@ def with_workers(optimizer: str, rate: float, workers: int, **settings: Any) -> 
     return Run(optimizer, rate, settings, workers=workers, batch=8 * workers, steps=400, width=64)
 
 
-SEARCH = [
-    DEFAULTS,
-    variant(delay=1),
-    variant(**RARE),
-    variant(top_k=168),
+SITES = RARE | {"delay": 1}
+SITES_SEARCH = [
+    variant(**SITES),
+    variant(0.008, **SITES, outer_momentum=0.0, outer_gain=0.6),
+    *(variant(**SITES, lookahead=share) for share in (0.18, 0.5)),
+    *(variant(**SITES, momentum=beta) for beta in (0.5, 0.82)),
+    variant(**SITES, decay=0.975),
 ]
 # Ours and AdamW, each as the first guess of a rate search.
 WORKERS = {
     n: (with_workers("local_demo", 0.016, n), with_workers("adamw", 0.006, n, **ADAMW.settings))
     for n in (2, 8, 16)
 }
-TINY_BATCHES = []
+TINY_BATCHES = [
+    dataclasses.replace(mini("local_demo", rate, **settings), workers=16)
+    for rate, settings in (
+        (0.016, {}),
+        (0.008, {}),
+        (0.016, {"momentum": 0.9}),
+        (0.016, {"lookahead": 0.1}),
+        (0.016, {"top_k": 168}),
+    )
+]
 # Neither had a search here. Each has half of its rate at half the width.
 LARGER = tuple(
     dataclasses.replace(
@@ -64,6 +75,8 @@ def claims(results: Results) -> dict[str, tuple[Run, Run]]:
         "4,096 words": (dataclasses.replace(DEFAULTS, data="words", steps=400), WORDS["AdamW"]),
         "delay=1": (variant(delay=1), ADAMW),
         "every=16, top_k=168": (variant(**RARE), ADAMW),
+        "delay=1, every=16, top_k=168": (variant(**SITES), ADAMW),
+        "every=6": (variant(every=6), ADAMW),
         "a quarter of the payloads lost": (variant(lost=0.25), DEFAULTS),
         "every=2, top_k=72": (variant(every=2, top_k=72), SMALL_WORKLOAD["Muon, dense"]),
         **{
@@ -114,7 +127,8 @@ def all_runs(results: Results) -> list[Run]:
     """Every run that is known to be needed. Finishing them may show that more are."""
     points = [run for points in FRONTIER.values() for point in points for run in point]
     guesses = [*points, *ABLATIONS.values(), *(run for pair in WORKERS.values() for run in pair)]
-    runs = [*SEARCH, *TINY_BATCHES, *(r for guess in guesses for r in rate_search(guess, results))]
+    runs = [*SITES_SEARCH, *TINY_BATCHES]
+    runs += [run for guess in guesses for run in rate_search(guess, results)]
     if any(run.key not in results for run in runs):
         return runs
     fresh = [r for pair in claims(results).values() for run in pair for r in on_seeds(run)]

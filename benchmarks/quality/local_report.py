@@ -56,5 +56,5 @@ def tables(results: Results) -> dict[str, list[Row]]:
             report.row(name, tuned(run, results), results) for name, run in local.ABLATIONS.items()
         ],
         "Mini workload: 16 workers of 2 sequences": report.search(local.TINY_BATCHES, results),
-        "The search among `local_demo`'s settings": report.search(local.SEARCH, results),
+        "The search for rare and late exchanges": report.search(local.SITES_SEARCH, results),
     }

@@ -104,7 +104,7 @@ def parse_for_sites(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("the run, which is the same at all sites").add_argument
     add("--store", default="runs/sites/store", help="a folder or a bucket's URL (%(default)s)")
     add("--steps", type=positive, default=800, help="(%(default)s)")
-    add("--learning-rate", type=float, default=0.008, help="the peak rate (%(default)s)")
+    add("--learning-rate", type=float, default=0.01, help="the peak rate (%(default)s)")
     add("--every", type=positive, default=16, help="steps a round (%(default)s)")
     add("--top-k", type=positive, default=168, help="coefficients a tile (%(default)s)")
     add("--delay", type=int, choices=(0, 1), default=1, help="in rounds (%(default)s)")

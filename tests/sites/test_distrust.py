@@ -149,8 +149,8 @@ def test_a_damaged_store_is_named(damage, message, kept):
 
 def test_a_damaged_snapshot_gives_way_to_the_one_before(kept):
     expected = dx.sites.load(kept, local_demo(delay=1), PARAMS)
-    (newest,) = kept.glob("s/*")
-    for piece in kept.glob(f"w/{newest.name}/*"):
+    newest = max(int(index.name) for index in kept.glob("s/*"))
+    for piece in kept.glob(f"w/{newest}/*"):
         piece.write_bytes(bytes(piece.stat().st_size))
     assert_close(dx.sites.load(kept, local_demo(delay=1), PARAMS), expected)
 
