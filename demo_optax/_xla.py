@@ -39,6 +39,12 @@ def in_turn(state: Any, *stages: tuple[Any, Sequence[Callable[[Any], Any]]]) -> 
     return state
 
 
+def at_most_one(*cases: tuple[jax.Array, Callable[[Any], Any]]) -> tuple[Any, list[Any]]:
+    """A stage for `in_turn`, from (condition, branch). If none holds, the state stays."""
+    index = sum(i * holds.astype(jnp.int32) for i, (holds, _) in enumerate(cases, start=1))
+    return index, [lambda same: same, *(branch for _, branch in cases)]
+
+
 def cut(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     """Consecutive parts of the leading axis.
 

@@ -177,11 +177,11 @@ def test_resizing_keeps_the_payload_that_was_in_flight(sizes):
     assert_close(end, optax.tree.add(at(history, -1), owed))
 
 
-def rounding_matmul(mantissa_bits):
-    def matmul(a, b):
-        return jnp.matmul(*(jax.lax.reduce_precision(x, 8, mantissa_bits) for x in (a, b)))
+def rounding_einsum(mantissa_bits):
+    def einsum(spec, *operands):
+        return jnp.einsum(spec, *(jax.lax.reduce_precision(x, 8, mantissa_bits) for x in operands))
 
-    return matmul
+    return einsum
 
 
 @pytest.mark.parametrize("spectrum", ["flat", "falling", "rank 1", "rank 8"])
@@ -195,7 +195,7 @@ def test_the_gram_iteration_is_stable_at_each_platforms_precision(spectrum):
 
     def error(runs, bits):
         ours = matrices.newton_schulz(
-            jnp.float32(x[None]), matrices.COEFFICIENTS, runs, rounding_matmul(bits)
+            jnp.float32(x[None]), matrices.COEFFICIENTS, runs, rounding_einsum(bits)
         )
         return np.linalg.norm(np.nan_to_num(ours[0] - exact, nan=1e9), 2)
 

@@ -54,15 +54,19 @@ class View:
 
 
 def newton_schulz(
-    x: jax.Array, coefficients: Any, runs: Sequence[int], matmul: Callable[..., jax.Array]
+    x: jax.Array, coefficients: Any, runs: Sequence[int], einsum: Callable[..., jax.Array]
 ) -> jax.Array:
-    """`X ← (a + bR + cR²)·X` with `R = XXᵀ`, `sum(runs)` times, on a stack of wide matrices.
+    """`X ← (a + bR + cR²)·X` with `R = XXᵀ`, `sum(runs)` times, from a norm of 1.
 
-    Within a run only the small R is updated, and the factors are applied to X at its end. That
-    multiplies rounding errors by 3.4 for each iteration, so a run's length suits the precision.
+    X is each matrix of a stack, or its transpose if that is wider. Within a run only the small R is
+    updated, and the factors are applied to X at its end. That multiplies rounding errors by 3.4 for
+    each iteration, so a run's length suits the precision.
     """
     a, b, c = coefficients
-    identity = jnp.eye(x.shape[1], dtype=x.dtype)[None]
+    identity = jnp.eye(min(x.shape[1:]), dtype=x.dtype)[None]
+    # A transpose would be a copy on a CPU.
+    rows_i, rows_j = ("bki", "bkj") if x.shape[1] > x.shape[2] else ("bik", "bjk")
+    matmul = functools.partial(einsum, "bij,bjk->bik")
 
     def factor(gram: jax.Array) -> jax.Array:
         return a * identity + b * gram + c * matmul(gram, gram)
@@ -73,14 +77,17 @@ def newton_schulz(
         last = factor(gram)
         return gram, last, matmul(last, product)
 
-    def run(length: int, x: jax.Array) -> jax.Array:
-        gram = matmul(x, x.mT)
-        carry = (gram, factor(gram), factor(gram))
-        return matmul((lax.fori_loop(1, length, iterate, carry) if length > 1 else carry)[2], x)
+    def run(length: int, x: jax.Array, scale: Any = 1) -> jax.Array:
+        gram = scale * (scale * einsum(f"{rows_i},{rows_j}->bij", x, x))
+        carry = (gram, factor(gram), scale * factor(gram))
+        *_, product = lax.fori_loop(1, length, iterate, carry) if length > 1 else carry
+        return einsum(f"bij,{rows_j}->{rows_i}", product, x)
 
+    scale = 1 / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + _EPSILON)
     if set(runs) == {1}:
-        return lax.fori_loop(0, len(runs), lambda _, x: run(1, x), x)
-    return functools.reduce(lambda x, length: run(length, x), runs, x)
+        return lax.fori_loop(0, len(runs), lambda _, x: run(1, x), scale * x)
+    # Scaling the small matrices saves a copy of X.
+    return functools.reduce(lambda x, length: run(length, x), runs[1:], run(runs[0], x, scale))
 
 
 # For float32, for TF32, and for a TPU's single pass in bfloat16.
@@ -91,19 +98,16 @@ RUNS = {"cpu": (5,), "default": (2, 3), "tpu": (1,) * 5}
 def orthogonalize(leaf: jax.Array, view: View, coefficients: Any = COEFFICIENTS) -> jax.Array:
     """Muon's direction: each matrix with its singular values brought near 1."""
     x = view.matrices(leaf)
-    tall = x.shape[1] > x.shape[2]
-    x = x.mT if tall else x
-    x = x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + _EPSILON)
     iterate = functools.partial(newton_schulz, coefficients=tuple(coefficients))
     # For a matrix that is nearly square, R is no smaller than X.
-    if x.shape[2] < 1.5 * x.shape[1]:
-        x = iterate(x, runs=RUNS["tpu"], matmul=jnp.matmul)
+    if max(x.shape[1:]) < 1.5 * min(x.shape[1:]):
+        x = iterate(x, runs=RUNS["tpu"], einsum=jnp.einsum)
     else:
-        tf32_or_better = functools.partial(jnp.matmul, precision=lax.Precision.HIGH)
+        tf32_or_better = functools.partial(jnp.einsum, precision=lax.Precision.HIGH)
         x = lax.platform_dependent(
             x,
-            cpu=functools.partial(iterate, runs=RUNS["cpu"], matmul=jnp.matmul),
-            tpu=functools.partial(iterate, runs=RUNS["tpu"], matmul=jnp.matmul),
-            default=functools.partial(iterate, runs=RUNS["default"], matmul=tf32_or_better),
+            cpu=functools.partial(iterate, runs=RUNS["cpu"], einsum=jnp.einsum),
+            tpu=functools.partial(iterate, runs=RUNS["tpu"], einsum=jnp.einsum),
+            default=functools.partial(iterate, runs=RUNS["default"], einsum=tf32_or_better),
         )
-    return view.leaf(x.mT if tall else x, leaf.shape)
+    return view.leaf(x, leaf.shape)

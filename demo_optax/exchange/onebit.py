@@ -48,7 +48,8 @@ class _Signs(NamedTuple):
     @classmethod
     def of(cls, owed: Leaves, scale: jax.Array, buffer: Buffer, count: int, length: int) -> Any:
         """As [count, rows, ...], for `count` segments of each of the buffer's rows."""
-        positive = buffer.join([(part >= 0).astype(jnp.uint8) for part in owed])
+        parts = zip(owed, buffer.counts, strict=True)
+        positive = buffer.join([(x >= 0).astype(jnp.uint8).reshape(n, -1) for x, n in parts])
         bits = packing.pack(_buffers.fit(positive, count * length).reshape(-1, length), 1)
         bits = bits.reshape(buffer.rows, count, -1).swapaxes(0, 1)
         return cls(jnp.broadcast_to(scale, (count, *scale.shape)), bits)
@@ -122,11 +123,10 @@ class OneBit(Exchange):
 
 
 def _owed(values: Leaves, last: Leaves, scales: Leaves, which: int) -> Leaves:
-    """The values plus the last error, with a row for each leaf."""
+    """The values plus the last error. In any other shape than the stored one, XLA would copy it."""
     return [
-        value.reshape(len(s), -1) + unsent(old.reshape(len(s), -1), s[:, which, None])
+        value.reshape(old.shape) + unsent(old, scale[..., which, *[None] * which])
         for value, old, scale in zip(values, last, scales, strict=True)
-        for s in [scale.reshape(-1, 2)]
     ]
 
 
@@ -135,12 +135,9 @@ def _rms(owed: Leaves, entries: Any, buffer: Buffer) -> jax.Array:
     return jnp.sqrt(sums / jnp.maximum(entries, 1.0))
 
 
-def _stored(owed: Leaves, last: Leaves, scales: Leaves, which: int, scale: jax.Array) -> Any:
+def _with_scale(scales: Leaves, which: int, scale: jax.Array) -> Leaves:
     chosen = np.arange(2)[None] == which
-    return (
-        [new.reshape(old.shape) for new, old in zip(owed, last, strict=True)],
-        [jnp.where(chosen, scale, old.reshape(-1, 2)).reshape(old.shape) for old in scales],
-    )
+    return [jnp.where(chosen, scale, old.reshape(-1, 2)).reshape(old.shape) for old in scales]
 
 
 @functools.partial(jax.jit, static_argnames=("buffer", "workers"))
@@ -148,7 +145,7 @@ def _send(values: Leaves, last: Leaves, scales: Leaves, *, buffer: Buffer, worke
     owed = _owed(values, last, scales, 0)
     scale = _rms(owed, float(buffer.entries), buffer)
     signs = _Signs.of(owed, scale, buffer, workers, segment_length(buffer.entries, workers))
-    return signs, *_stored(owed, last, scales, 0, scale)
+    return signs, owed, _with_scale(scales, 0, scale)
 
 
 @functools.partial(jax.jit, static_argnames="buffer")
@@ -161,10 +158,11 @@ def _serve(inbox: _Signs, last: Leaves, scales: Leaves, position: Any, *, buffer
     if doubtful := buffer.length(widths) - real.min():
         tail = jnp.arange(doubtful) < jnp.asarray(real - real.min(), jnp.int32)[position]
         mask = jnp.pad(tail, (int(real.min()), 0), constant_values=True)[None]
-        owed = list(map(jnp.where, buffer.cut(mask, widths), owed, [0] * len(owed)))
+        pairs = zip(buffer.cut(mask, widths), owed, strict=True)
+        owed = [jnp.where(m.reshape(-1, *x.shape[1:]), x, 0) for m, x in pairs]
     scale = _rms(owed, jnp.asarray(real.astype(np.float32))[position], buffer)
     reply = jax.tree.map(lambda x: x[0], _Signs.of(owed, scale, buffer, 1, length))
-    return reply, *_stored(owed, last, scales, 1, scale)
+    return reply, owed, _with_scale(scales, 1, scale)
 
 
 @functools.partial(jax.jit, static_argnames="buffer")

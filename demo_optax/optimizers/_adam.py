@@ -75,6 +75,11 @@ def mean_of_positive(values: jax.Array) -> jax.Array:
     return jnp.sum(values) / jnp.maximum(jnp.sum(values > 0, dtype=jnp.float32), 1)
 
 
+def _total_weight(decay: Any, count: jax.Array) -> jax.Array:
+    """Of the terms in a moving average that began at zero."""
+    return 1 - jnp.asarray(decay, jnp.float32) ** count.astype(jnp.float32)
+
+
 def check_freeze_step(name: str, value: Any) -> None:
     _checks.integer(name, value, why=": the variance needs dense steps before it can freeze")
 
@@ -138,7 +143,7 @@ class Rule:
     def without_spikes(self, grads: Stacked, variance: Variance) -> Stacked:
         """A frozen variance cannot absorb a spike, and one scale spreads it over its tensor."""
         sizes = np.array([math.prod(split.shape) for split in grads.leaf_splits], np.float32)
-        usual = jnp.sqrt(variance.typical / self.correction(self.b2, variance.count))
+        usual = jnp.sqrt(variance.typical / _total_weight(self.b2, variance.count))
         limits = usual * (_SPIKE_NORMS * np.sqrt(sizes) + _SPIKE_ENTRIES)
         bounds = grads.spread(jnp.where(usual > 0, limits, jnp.inf))
         # An overflow stays visible.
@@ -154,7 +159,7 @@ class Rule:
         """What a moving average of `count` terms is divided by."""
         if not self.bias_correction:
             return jnp.ones(count.shape, jnp.float32)
-        return 1 - jnp.asarray(decay, jnp.float32) ** count.astype(jnp.float32)
+        return _total_weight(decay, count)
 
     def root(self, nu: Stacked, count: jax.Array) -> Stacked:
         """√v + ε."""

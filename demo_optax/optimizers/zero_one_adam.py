@@ -1,6 +1,5 @@
 """0/1 Adam: ever rarer variance refreshes, then local steps between 1-bit exchanges."""
 
-import enum
 import functools
 from typing import Any, NamedTuple
 
@@ -69,10 +68,6 @@ def _metrics(state: ZeroOneAdamState) -> dict[str, jax.Array]:
         "zero_one/variance_interval": state.variance_interval.steps,
         "zero_one/local_drift": jnp.sqrt(drift),
     }
-
-
-class _Step(enum.IntEnum):
-    REFRESH_VARIANCE, EXCHANGE_GRADS, STAY_LOCAL, EXCHANGE_PROGRESS = range(4)
 
 
 def zero_one_adam(
@@ -205,21 +200,17 @@ def zero_one_adam(
         refresh_due = count % state.variance_interval.steps == 0
         # A window whose rates are all zero has no progress to share.
         exchange_due = (count % state.exchange_interval.steps == 0) & (rate_sum > 0)
-        kind = jnp.where(
-            first_phase,
-            jnp.where(refresh_due, _Step.REFRESH_VARIANCE, _Step.EXCHANGE_GRADS),
-            jnp.where(exchange_due, _Step.EXCHANGE_PROGRESS, _Step.STAY_LOCAL),
-        )
-        steps = {
-            _Step.REFRESH_VARIANCE: functools.partial(refresh_variance, grads),
-            _Step.EXCHANGE_GRADS: functools.partial(exchange_grads, grads),
-            _Step.STAY_LOCAL: stay_local,
-            _Step.EXCHANGE_PROGRESS: exchange_progress,
-        }
+        late = ~first_phase
         state = _xla.in_turn(
             state._replace(count=count),
-            (first_phase, [functools.partial(local_step, grads, rate), lambda same: same]),
-            (kind, [steps[kind] for kind in _Step]),
+            _xla.at_most_one(
+                (first_phase & refresh_due, functools.partial(refresh_variance, grads)),
+                (first_phase & ~refresh_due, functools.partial(exchange_grads, grads)),
+            ),
+            _xla.at_most_one((late, functools.partial(local_step, grads, rate))),
+            _xla.at_most_one(
+                (late & exchange_due, exchange_progress), (late & ~exchange_due, stay_local)
+            ),
         )
         shared_rate = jnp.where(first_phase, rate, jnp.where(exchange_due, rate_sum, 0))
         direction = rule.direction(state.mu, state.variance, count, state.variance.count < count)

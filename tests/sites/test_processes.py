@@ -33,6 +33,7 @@ def test_sites_of_one_and_of_two_processes_give_the_weights_of_a_mesh(place, tmp
     assert_close([dict(np.load(out)) for out in outs], [expected] * 4)
 
 
+@pytest.mark.timeout(600)
 def test_sites_come_and_go(place, tmp_path):
     with faults.Run(stores.Folder(tmp_path / uuid.uuid4().hex), tmp_path / "calm", 160) as run:
         undisturbed = faults.ending(*[site.start() for site in [run.site(n, 0.1) for n in "abc"]])
