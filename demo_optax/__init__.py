@@ -16,6 +16,7 @@ from demo_optax.exchange import OneBitErrors, ScaleByDemoState
 from demo_optax.exchange._driver import compressed_mean
 from demo_optax.optimizers._muon import MuonState
 from demo_optax.optimizers.demo import demo, scale_by_demo
+from demo_optax.optimizers.from_adam import from_adam
 from demo_optax.optimizers.local_demo import local_demo
 from demo_optax.optimizers.local_steps import LocalStepsState, local_steps
 from demo_optax.optimizers.means import dense_mean, onebit_mean
@@ -55,6 +56,7 @@ __all__ = [
     "accumulate",
     "apply_if_all_finite",
     "resize_workers",
+    "from_adam",
     "traffic",
     "Traffic",
     "Collective",

@@ -75,6 +75,12 @@ def mean_of_positive(values: jax.Array) -> jax.Array:
     return jnp.sum(values) / jnp.maximum(jnp.sum(values > 0, dtype=jnp.float32), 1)
 
 
+def typical(nu: Stacked) -> jax.Array:
+    """Each leaf's mean variance. A leaf that is unused as a whole borrows from the others."""
+    means = leaf_means(nu)
+    return jnp.where(means > 0, means, mean_of_positive(means))
+
+
 def _total_weight(decay: Any, count: jax.Array) -> jax.Array:
     """Of the terms in a moving average that began at zero."""
     return 1 - jnp.asarray(decay, jnp.float32) ** count.astype(jnp.float32)
@@ -131,13 +137,10 @@ class Rule:
     def adam_step(self, mean_grads: Stacked, state: Any) -> Any:
         """Both moments follow the exact mean gradient."""
         nu = self.second_moment(state.variance.nu, mean_grads)
-        means = leaf_means(nu)
-        # A tensor that is unused as a whole borrows from the rest of the model.
-        typical = jnp.where(means > 0, means, mean_of_positive(means))
         return state._replace(
             phase=jnp.int32(DENSE),
             mu=self.momentum(state.mu, mean_grads),
-            variance=Variance(optax.safe_increment(state.variance.count), nu, typical),
+            variance=Variance(optax.safe_increment(state.variance.count), nu, typical(nu)),
         )
 
     def without_spikes(self, grads: Stacked, variance: Variance) -> Stacked:

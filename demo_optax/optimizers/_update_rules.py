@@ -9,7 +9,7 @@ import optax
 
 from demo_optax import _checks, _trees
 from demo_optax.compression import matrices
-from demo_optax.optimizers import _muon
+from demo_optax.optimizers import _architecture, _muon
 
 MUON_BETA = 0.8
 _WITH_MUON = ("muon", "local_muon")
@@ -36,6 +36,9 @@ def make(
             stacklevel=3,
         )
 
+    if _architecture.is_auto(muon_dimensions):
+        muon_dimensions = _architecture.Reader().dimension_numbers
+
     def on_matrices(x: jax.Array, view: matrices.View) -> jax.Array:
         x = x.astype(jnp.float32)
         return _muon.unit_rms(x if local else matrices.orthogonalize(x, view), view)
@@ -47,10 +50,31 @@ def make(
         )
         return _trees.refill(momenta, [x if view else jnp.sign(x) for x, view in leaves])
 
+    def init(params: optax.Params) -> optax.EmptyState:
+        if muon_dimensions is None:
+            _warn_of_misread_leaves(params)
+        return optax.EmptyState()
+
+    after = optax.GradientTransformation(init, optax.stateless(finish).update)
     return (
         _local_muon(muon_dimensions, muon_beta) if local else optax.identity(),
-        optax.stateless(finish) if update_rule in _WITH_MUON else optax.identity(),
+        after if update_rule in _WITH_MUON else optax.identity(),
     )
+
+
+def _warn_of_misread_leaves(params: optax.Params) -> None:
+    parts = _architecture.Reader()(params)
+    for (path, leaf), (view, _) in zip(jax.tree.leaves_with_path(params), parts, strict=True):
+        shape = jnp.shape(leaf)
+        if (len(shape) == 2) != bool(view.rows) and sum(n > 1 for n in shape) > 1:
+            warnings.warn(
+                f"By default Muon covers the leaves of rank 2, but params"
+                f"{jax.tree_util.keystr(path)}, of shape {shape}, seems to hold "
+                f"{'kernels' if view.rows else 'vectors'}. Pass "
+                "muon_weight_dimension_numbers='auto', or a tree of your own.",
+                stacklevel=2,
+            )
+            return
 
 
 def _local_muon(dimensions: Any, beta: jax.typing.ArrayLike) -> optax.GradientTransformation:

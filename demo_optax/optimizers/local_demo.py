@@ -138,8 +138,8 @@ def local_demo(
         weight_decay_mask: A tree of booleans, or a function from the parameters to one, that
             says which leaves decay.
         muon_weight_dimension_numbers: A tree of `optax.contrib.MuonDimensionNumbers`, or a function
-            that returns one. By default a leaf's last two axes are a matrix's, and the others
-            count matrices. A leaf with None is seen that way too, and takes the embeddings' rule.
+            that returns one. By default they are read from the leaves' paths, shapes and Flax
+            metadata. A leaf with None takes the embeddings' rule, or the vectors' if it is one.
         momentum: The decay of each worker's momentum, in [0, 1).
         outer_momentum: The decay of the shared momentum, in [0, 1). By default 0.5, or 0 with a
             delay, which lags as a momentum does. With 0 none is stored, which leaves two float32
@@ -177,9 +177,10 @@ def local_demo(
     _checks.number("outer_gain", outer_gain, 0)
     decay = 1 - 0.05 / math.sqrt(every) if decay is None else decay
     local_steps.check(every, delay, lookahead, decay)
+    read = _architecture.Reader(muon_weight_dimension_numbers)
 
     def recipe(params: optax.Params) -> local_steps.Recipe:
-        parts = _architecture.read(params, muon_weight_dimension_numbers)
+        parts = read(params)
         inner, views = _inner(learning_rate, momentum, parts), [part.view for part in parts]
         outer = _outer(
             learning_rate, every, outer_gain, outer_momentum, weight_decay, weight_decay_mask, views

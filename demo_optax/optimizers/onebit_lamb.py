@@ -13,6 +13,9 @@ from demo_optax._stacks import Stacked
 from demo_optax.exchange import OneBitErrors
 from demo_optax.optimizers import _adam, _finish
 
+# An `average_count` that has the next step measure the trust ratios, frozen or not.
+NOT_MEASURED = -1
+
 
 class LayerState(NamedTuple):
     """Vectors with one entry for each leaf.
@@ -58,6 +61,11 @@ def _norms(tree: Stacked) -> jax.Array:
 
 def _ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
     return jnp.where(denominator > 0, numerator / jnp.where(denominator > 0, denominator, 1), 1)
+
+
+def momentum_scales(mu: Stacked) -> jax.Array:
+    sizes = jnp.sqrt(_adam.leaf_means(jax.tree.map(jnp.square, mu)))
+    return _ratio(_adam.mean_of_positive(sizes), sizes)
 
 
 def onebit_lamb(
@@ -155,16 +163,16 @@ def onebit_lamb(
     @branch("dense", PASSING)
     def trust_ratios(params: Stacked, strengths: jax.Array, state: OneBitLambState) -> Any:
         param_norms = _norms(params)
-        direction_norms = _norms(directions(state, _adam.scale(params, strengths), False)[1])
+        _, direction = directions(state, _adam.scale(params, strengths), state.count > freeze_step)
+        direction_norms = _norms(direction)
         defined = (param_norms > 0) & (direction_norms > 0)
         trust = jnp.clip(_ratio(param_norms, direction_norms), min_coeff, max_coeff)
         average = coeff_beta * state.layers.average + (1 - coeff_beta) * trust
-        sizes = jnp.sqrt(_adam.leaf_means(jax.tree.map(jnp.square, state.mu)))
         layers = state.layers._replace(
             coefficient=jnp.where(defined, trust, 1),
             average=jnp.where(defined, average, state.layers.average),
-            average_count=state.layers.average_count + defined.astype(jnp.int32),
-            momentum_scale=_ratio(_adam.mean_of_positive(sizes), sizes),
+            average_count=jnp.maximum(state.layers.average_count, 0) + defined.astype(jnp.int32),
+            momentum_scale=momentum_scales(state.mu),
         )
         return state._replace(layers=layers)
 
@@ -196,7 +204,8 @@ def onebit_lamb(
         ratios = [
             functools.partial(fn, weights, strengths) for fn in (trust_ratios, adjusted_ratios)
         ]
-        state = _xla.in_turn(state, (frozen, moments), (frozen, ratios))
+        measured = jnp.all(state.layers.average_count != NOT_MEASURED)
+        state = _xla.in_turn(state, (frozen, moments), (frozen & measured, ratios))
         _, direction = directions(state, _adam.scale(weights, strengths), frozen)
         return _adam.scale(direction, -rate * state.layers.coefficient), state
 

@@ -1,0 +1,104 @@
+"""Going on from a dense run under a 1-bit optimizer, with no second warm-up."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from demo_optax import _shards, _stacks, _trees
+from demo_optax.optimizers import _adam, onebit_lamb
+from demo_optax.optimizers.onebit_adam import ScaleByOneBitAdamState
+from demo_optax.optimizers.zero_one_adam import ZeroOneAdamState
+
+_FAMILY = (ScaleByOneBitAdamState, onebit_lamb.OneBitLambState, ZeroOneAdamState)
+
+
+def from_adam(old_state: optax.OptState, fresh_state: optax.OptState) -> optax.OptState:
+    """Carries the state of `optax.adamw` or `optax.lamb` into a 1-bit optimizer's.
+
+    The moments are kept, and every step count goes on from the old one, so schedules do too. Give
+    the new optimizer the old one's `b1` and `b2`, and a `freeze_step` or `var_freeze_step` of 1: it
+    then compresses from its first step. 1-bit LAMB takes its trust ratios from that step.
+
+    Args:
+        old_state: Any state that holds an `optax.ScaleByAdamState` for these parameters.
+        fresh_state: The result of the new optimizer's `init`.
+
+    Returns:
+        A state with the structure and shardings of `fresh_state`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, demo_optax as dx
+        >>> params, old = jnp.ones((8, 8)), optax.adamw(1e-3)
+        >>> _, state = old.update(params, old.init(params), params)
+        >>> new = dx.onebit_adam(1e-3, freeze_step=1)
+        >>> _, state = new.update(params, dx.from_adam(state, new.init(params)), params)
+        >>> int(dx.metrics(state)["onebit/phase"])
+        1
+    """
+    sources = [s for _, s in _trees.find(old_state, lambda x: type(x) is optax.ScaleByAdamState)]
+    if not sources:
+        raise ValueError(
+            "old_state holds no optax.ScaleByAdamState. Pass the state of optax.adamw or "
+            "optax.lamb, restored with its own init as the target."
+        )
+    if not any(_trees.find(fresh_state, _in_family)):
+        raise ValueError(
+            "fresh_state holds no state of onebit_adam, onebit_lamb or zero_one_adam. Pass the "
+            "result of one's init. Other optimizers start afresh."
+        )
+    (count,) = jax.tree.leaves(sources[0].count)
+    if not isinstance(count, jax.core.Tracer) and count == 0:
+        raise ValueError("old_state has taken no step, so it has no variance. Train it first.")
+
+    def moments(field: str, like: Any) -> Any:
+        leaves = jax.tree.leaves_with_path
+        found = {_trees.param_name(p): x for s in sources for p, x in leaves(getattr(s, field))}
+
+        def take(path: jax.tree_util.KeyPath, fresh: jax.Array) -> jax.Array:
+            old = found.get(_trees.param_name(path))
+            if old is None or old.shape != fresh.shape:
+                raise ValueError(
+                    f"old_state has no moments of shape {fresh.shape} for "
+                    f"params{jax.tree_util.keystr(path)}. Both states must be for one model."
+                )
+            return _placed_like(old, fresh)
+
+        return jax.tree.map_with_path(take, like)
+
+    def fill(state: Any) -> Any:
+        mu, nu = moments("mu", state.mu), moments("nu", state.variance.nu)
+        typical = _placed_like(_per_leaf(_adam.typical, nu), state.variance.typical)
+        state = state._replace(mu=mu, variance=state.variance._replace(nu=nu, typical=typical))
+        if not isinstance(state, onebit_lamb.OneBitLambState):
+            return state
+        layers = state.layers._replace(
+            average_count=jnp.full(typical.shape, onebit_lamb.NOT_MEASURED),
+            momentum_scale=_per_leaf(onebit_lamb.momentum_scales, mu),
+        )
+        layers = jax.tree.map(_placed_like, layers, state.layers)
+        return state._replace(layers=layers, fresh_nu=moments("nu", state.fresh_nu))
+
+    def set_count(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+        is_count = jax.tree_util.GetAttrKey("count") in path[-2:]
+        return _placed_like(count, leaf) if is_count and leaf.dtype == jnp.int32 else leaf
+
+    state = jax.tree.map(lambda x: fill(x) if _in_family(x) else x, fresh_state, is_leaf=_in_family)
+    return jax.tree.map_with_path(set_count, state)
+
+
+def _in_family(node: Any) -> bool:
+    return isinstance(node, _FAMILY)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _per_leaf(statistic: Any, tree: Any) -> jax.Array:
+    return statistic(_stacks.stack(tree, _shards.layout(tree, None)))
+
+
+def _placed_like(value: jax.Array, like: jax.Array) -> jax.Array:
+    """A copy, since a step may donate its state."""
+    value = jnp.broadcast_to(value.astype(like.dtype), like.shape)
+    return jax.device_put(value, getattr(like, "sharding", None), may_alias=False)
