@@ -68,7 +68,18 @@ def choice(name: str, value: Any, options: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {tuple(options)}, got {value!r}.")
 
 
+def arrays(params: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if not hasattr(leaf, "dtype") and not isinstance(leaf, numbers.Number):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, not an array. "
+                "Pass the arrays alone, as eqx.partition(model, eqx.is_inexact_array) or "
+                "nnx.split gives them, and put the model together inside the loss."
+            )
+
+
 def floating(params: Any) -> None:
+    arrays(params)
     for path, leaf in jax.tree.leaves_with_path(params):
         dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
         if not jnp.issubdtype(dtype, jnp.floating):

@@ -22,10 +22,13 @@ def fences(*step):
     return exported(*step).count("stablehlo.optimization_barrier")
 
 
-@pytest.mark.parametrize("name, backward", [("row", False), ("column", True)])
-def test_each_further_tile_has_a_fence_on_both_sides(name, backward):
+@pytest.mark.parametrize(
+    "name, backward, expected", [("row", False, [0, 2, 6]), ("column", True, [0, 4, 8])]
+)
+def test_each_further_tile_has_a_fence_on_both_sides(name, backward, expected):
+    """Backwards, the gradient of the weights is one more tile."""
     mesh = make_mesh(tp=4)
-    assert [fences(*matmul(name, mesh, backward, row_tiles=n)) for n in (1, 2, 4)] == [0, 2, 6]
+    assert [fences(*matmul(name, mesh, backward, row_tiles=n)) for n in (1, 2, 4)] == expected
 
 
 @pytest.mark.parametrize("name, each_hop", [("gather", 1), ("scatter", 2)])

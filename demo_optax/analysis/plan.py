@@ -92,6 +92,7 @@ def plan(
         The downloads break even at 585 workers.
     """
     _checks.size("workers", workers)
+    _checks.arrays(params)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
     dense = Collective("all-reduce", (axis_name,), workers, 2 * parameters)
 

@@ -88,9 +88,12 @@ class _Reader:
         known = len(self.branches)
         found: list[Collective] = []
         for i, (callee, name) in enumerate(zip(callees, names, strict=True)):
-            inner = (*path, name or f"case{i}")
-            self.branches.append("/".join(inner))
-            found += self.walk(callee, inner, times)
+            inner, place = (*path, name or f"case{i}"), len(self.branches)
+            sent = list(self.walk(callee, inner, times))
+            # Beside several named ones, an idle branch leaves the step to another conditional.
+            if name or sent or sum(map(bool, names)) < 2:
+                self.branches.insert(place, "/".join(inner))
+            found += sent
         # An unnamed choice that never communicates is no branch of the traffic.
         if not (found or any(names)):
             del self.branches[known:]

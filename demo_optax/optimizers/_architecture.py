@@ -196,6 +196,7 @@ class Reader:
         self._stacks: dict[Any, Axes] = {}
 
     def __call__(self, params: Any) -> list[Part]:
+        _checks.arrays(params)
         named, leaves = _named_stacks(params), []
         for path, leaf in jax.tree.leaves_with_path(params):
             key = name, shape = _trees.param_name(path), jnp.shape(leaf)

@@ -51,6 +51,7 @@ class Distributor:
         return sizes if any(size > 1 for size in sizes.values()) else {}
 
     def placement(self, params: Any) -> Placement:
+        _checks.arrays(params)
         splits = _specs.param_splits(params, self.mesh, self.axis_name, self.param_specs)
         params = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), params

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend import core
 from jax.sharding import PartitionSpec as P
 
 from demo_optax import _axis, _checks, _compat, _offsets, _shards, _specs, _trees
@@ -30,6 +31,26 @@ def local_params(params: optax.Params, opt_state: optax.OptState, axis_name: str
     return _offsets.shift(_axis.vary(params, axis_name), _offsets.of(opt_state))
 
 
+class _NamesTheWorkers(ValueError):
+    def __init__(self, axis_name: str) -> None:
+        super().__init__(
+            f"loss_fn sees one worker's part of the batch, so it must not name the axis "
+            f"{axis_name!r}. Remove that from its specs and from Flax's logical rules."
+        )
+
+
+def _constrains(jaxpr: core.Jaxpr, axis_name: str) -> bool:
+    """Whether it asks for an array to be sharded over the axis."""
+    specs = (
+        tuple(getattr(equation.params["sharding"], "spec", ()))
+        for equation in jaxpr.eqns
+        if equation.primitive.name == "sharding_constraint"
+    )
+    return axis_name in jax.tree.leaves(list(specs)) or any(
+        _constrains(inner, axis_name) for inner in core.subjaxprs(jaxpr)
+    )
+
+
 def worker_grads(
     loss_fn: Callable[..., Any], mesh: _specs.AnyMesh, axis_name: str, *, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -38,7 +59,9 @@ def worker_grads(
     Args:
         loss_fn: `loss_fn(params, batch, *args)`, which sees one worker's part of the batch. If a
             key is given, it is also called with `key=`. It may shard arrays over the axes inside
-            a worker, but not over `axis_name`.
+            a worker, but not over `axis_name`. One that calls `shard_map` on the whole mesh runs
+            under `vmap`, so check it with `traffic`: XLA then gathers the inputs of convolutions,
+            and JAX 0.10 those of the `shard_map` itself if the axes are Explicit.
         mesh: The device mesh.
         axis_name: The mesh axis of the workers.
         has_aux: Whether `loss_fn` returns a pair of the loss and something else.
@@ -91,6 +114,7 @@ def worker_grads(
         *args: Any,
         key: jax.Array | None = None,
     ) -> Any:
+        _checks.arrays(params)
         # Only arrays cross into the mapped function, so flags and callables stay what they are.
         return run((params, _trees.hide(args), key), _offsets.of(opt_state), batch)
 
@@ -104,8 +128,30 @@ def worker_grads(
     def run(shared: Any, offsets: Any, batch: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             own = (offsets, jax.tree.map_with_path(split, batch), jnp.arange(workers))
-            results = on_each_worker(one, shared, own)
+            try:
+                results = on_each_worker(one, shared, own)
+            except _NamesTheWorkers:
+                raise
+            except ValueError:
+                # A loss with a shard_map of its own over the whole mesh cannot run inside ours.
+                results = vmapped(shared, own)
         return _specs.anchor(results, mesh)
+
+    def vmapped(shared: Any, own: Any) -> Any:
+        def by_worker(x: jax.Array) -> jax.Array:
+            if explicit:
+                return jax.reshard(x, _shards.spec(((axis_name,), *_specs.known_axes(x)[1:])))
+            return jax.lax.with_sharding_constraint(
+                x, P(axis_name, *[P.UNCONSTRAINED] * (x.ndim - 1))
+            )
+
+        mapped = jax.vmap(one, (None, 0), spmd_axis_name=None if explicit else axis_name)
+        try:
+            return mapped(shared, jax.tree.map(by_worker, own))
+        except ValueError as error:
+            if "spmd_axis_name" in str(error):
+                raise _NamesTheWorkers(axis_name) from error
+            raise
 
     def on_each_worker(one: Callable[..., Any], shared: Any, own: Any) -> Any:
         """A shard_map, since under vmap XLA gathers the inputs of convolutions, FFTs and top-k."""
@@ -115,7 +161,11 @@ def worker_grads(
             one = jax.sharding.explicit_axes(one, axes=inside, in_sharding=specs)
 
         def on_worker(shared: Any, own: Any) -> Any:
-            results = one(shared, jax.tree.map(lambda leaf: leaf[0], own))
+            jitted, own = jax.jit(one), jax.tree.map(lambda leaf: leaf[0], own)
+            # JAX would only complain when it lowers the caller's whole step.
+            if _constrains(jitted.trace(shared, own).jaxpr.jaxpr, axis_name):
+                raise _NamesTheWorkers(axis_name)
+            results = jitted(shared, own)
             return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], results)
 
         # With check_vma on, the gradients would be summed and ordinary scans refused.
