@@ -96,8 +96,7 @@ def test_the_linen_example_learns_on_few_bytes(tmp_path):
 def test_benchmarks_give_the_recorded_rows_at_a_small_size(command, record, tmp_path):
     def rows(path):
         tables = json.loads(path.read_text(encoding="utf-8"))
-        del tables["machine"]
-        return [row for table in tables.values() for row in table]
+        return [row for table in tables.values() if isinstance(table, list) for row in table]
 
     run(tmp_path, sys.executable, "-m", *f"benchmarks.{command} --out results.json".split())
     recorded = rows(ROOT / f"benchmarks/results/{record}.json")

@@ -15,14 +15,20 @@ from tests.contract.cases import CASES
 from tests.helpers import assert_close, at, make_mesh, random_tree
 
 SHAPES = {"b": (4,), "w": (6, 4)}
-PARAMS, GRADS = random_tree(SHAPES), random_tree(SHAPES, 4, 2, seed=1)
-MESH, MEAN, SGD = make_mesh(dp=2), dx.dense_mean("dp"), optax.sgd(0.1)
+# Two workers' signs could cancel, and leave a later link nothing but rounding to scale up.
+WORKERS = 3
+PARAMS, GRADS = random_tree(SHAPES), random_tree(SHAPES, 4, WORKERS, seed=1)
+MESH, MEAN, SGD = make_mesh(dp=WORKERS), dx.dense_mean("dp"), optax.sgd(0.1)
 DEMO = dx.demo(0.1, top_k=3, update_rule="sgd", axis_name="dp")
 ALL, ONLY_W = {"b": True, "w": True}, {"b": False, "w": True}
 
 
 def bowl(params, *_):
     return optax.tree.norm(params, squared=True) / 2
+
+
+def muon_numbers(params):
+    return jax.tree.map(lambda _: contrib.MuonDimensionNumbers(), params)
 
 
 EXTRA = {"value": bowl(PARAMS), "grad": PARAMS, "value_fn": bowl, "obj_fn": bowl}
@@ -43,7 +49,9 @@ SPECIAL = {
     "adafactor": lambda: optax.adafactor(0.1, min_dim_size_to_factor=2),
     "galore": lambda: contrib.galore(0.1, rank=2),
     "scale_by_galore": lambda: contrib.scale_by_galore(rank=2),
-    "monitor": lambda: optax.monitor({"norm": optax.tree.norm}),
+    "scale_by_muon": lambda: optax.masked(
+        contrib.scale_by_muon(weight_dimension_numbers=muon_numbers), ONLY_W
+    ),
     "stateless": lambda: optax.stateless(lambda u, p: optax.tree.add(u, p)),
     "stateless_with_tree_map": lambda: optax.stateless_with_tree_map(jnp.add),
 }
@@ -68,12 +76,12 @@ WRAPPERS = {
     "split_real_and_imaginary": contrib.split_real_and_imaginary,
 }
 # They let a worker's own gradient reach the update, past the exchange inside them.
-DIVERGING = {"apply_if_finite", "conditionally_transform", "mechanize", "sam"}
+DIVERGING = {"apply_if_finite", "conditionally_transform", "mechanize"}
 PER_EXAMPLE = {
     "dpsgd": lambda: contrib.dpsgd(0.1, 1.0, 1.0, key=0),
     "differentially_private_aggregate": lambda: contrib.differentially_private_aggregate(1, 1, 0),
 }
-OTHERS = {"lookahead", "hutchinson_estimator_diag_hessian"}
+OTHERS = {"lookahead", "hutchinson_estimator_diag_hessian", "monitor", "measure_with_ema"}
 ALIASES = {"multi_transform", "inject_stateful_hyperparams"}
 
 
@@ -109,7 +117,7 @@ def assert_as_under_vmap(tx, extra):
     ours = updates(dx.distribute(tx, MESH, "dp", example_extra_args=extra), GRADS, extra)
     expected = jax.jit(jax.vmap(lambda g: updates(tx, g, extra), 1, axis_name="dp"))(GRADS)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(ours))
-    for worker in range(2):
+    for worker in range(WORKERS):
         assert_close(ours, at(expected, worker), rtol=1e-3)
 
 
@@ -142,6 +150,12 @@ def test_gradients_of_another_structure_are_refused(name):
         tx, params = optax.chain(PER_EXAMPLE[name](), MEAN), {"w": PARAMS["w"]}
     with pytest.raises(ValueError, match="rules out optax.lookahead, and .* per-example"):
         dx.distribute(tx, MESH, "dp").init(params)
+
+
+def test_a_state_that_grows_is_refused():
+    monitor = optax.monitor({"norm": optax.measure_with_ema(optax.tree.norm, 0.9)})
+    with pytest.raises(ValueError, match="changes its structure.*optax.monitor"):
+        dx.distribute(optax.chain(MEAN, monitor), MESH, "dp").init(PARAMS)
 
 
 @pytest.mark.parametrize("name", ["zero_one_adam", "local_demo"])

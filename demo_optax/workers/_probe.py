@@ -57,6 +57,12 @@ def per_worker_leaves(
                 "optax.apply_if_finite. Any other wrapper that reads the gradients itself, such as "
                 "optax.contrib.mechanize, sees only its own worker's: put it after the exchange."
             )
+        if len(state_flags) != len(flags):
+            raise ValueError(
+                "The optimizer's state changes its structure in an update, as that of "
+                "optax.monitor does, so it cannot be laid out at init. Take that link out of the "
+                "chain, and measure in your own step."
+            )
         grown = [old or new for old, new in zip(flags, state_flags, strict=True)]
         if grown == flags:
             break
