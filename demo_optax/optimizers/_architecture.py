@@ -82,7 +82,7 @@ def _remove_scans(leaves: Sequence[_Leaf], depth: int = 0) -> None:
     """A norm's scale is a vector, so a further axis that all its neighbours share is a scan's."""
     while any(leaf.is_scale and len(leaf.axes) > 1 for leaf in leaves):
         sizes = {i: {leaf.shape[i : i + 1] for leaf in leaves} for i in (0, 1)}
-        shared = [(*size, i) for i, size in sizes.items() if len(size) == 1 and () not in size]
+        shared = [(min(size), i) for i, size in sizes.items() if len(size) == 1 and () not in size]
         if not shared:
             break
         # A model has fewer layers than features.

@@ -123,7 +123,9 @@ class Ledger:
         ballot, runtime = _Ballot(self, number, payload), self.store.runtime
         began = runtime.now()
         while (manifest := ballot.poll()) is None:
-            runtime.sleep(min(_SHORTEST_POLL + (runtime.now() - began) / 8, _LONGEST_POLL))
+            # A seal is likeliest near these moments, so the polls thin out away from them.
+            away = min(abs(runtime.now() - t) for t in (began, ballot.deadline, ballot.turn))
+            runtime.sleep(min(_SHORTEST_POLL + away / 8, _LONGEST_POLL))
         self._last = manifest, runtime.now()
         return _with_payloads(self.store, manifest, self.terms.payload_bytes, ballot.held)
 

@@ -56,7 +56,8 @@ def _metrics(state: SiteState) -> dict[str, jax.Array]:
 
 def only(state: SiteState, *fields: str) -> SiteState:
     """The state with None in its other fields, which a program then neither reads nor copies."""
-    return state._make(x if name in fields else None for name, x in state._asdict().items())
+    unused: dict[str, Any] = {name: None for name in state._fields if name not in fields}
+    return state._replace(**unused)
 
 
 def whole_tensors(shared: optax.Params, senders: int = 1) -> _shards.Layout:
