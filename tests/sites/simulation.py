@@ -37,6 +37,7 @@ class Faults:
     pause: float = 0.0
     false_conflict: float = 0.0
     ignored_condition: float = 0.0
+    jitter: float = 30.0
 
 
 class World:
@@ -162,7 +163,7 @@ class Life:
             self.kill()
         if chance() < faults.pause:
             self.paused_until = self.now() + 40 * chance() ** 3
-        self.sleep(LATENCY * (1 + 30 * chance() ** 8))
+        self.sleep(LATENCY * (1 + faults.jitter * chance() ** 8))
         if chance() < faults.lost or self.now() < self.world.away_until:
             raise exceptions.GenericError("no reply")
 

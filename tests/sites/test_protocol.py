@@ -57,10 +57,11 @@ def join(world):
 @pytest.mark.parametrize("time", [20.1, 20.8, 21.5])
 @pytest.mark.parametrize("event", [kill, pause, restart, join])
 def test_an_event_costs_the_others_one_grace_at_most(event, time, delay):
-    calm, world = three_sites(delay=delay).run(), three_sites(delay=delay)
+    calm, world = (three_sites(0, Faults(jitter=0), delay) for _ in range(2))
+    calm.run()
     world.at(time, lambda: event(world))
-    # The polls and turns of 30 rounds differ between two runs by up to a round.
-    assert world.run().lives["b"].ends[30] - calm.lives["b"].ends[30] < GRACE + ROUND
+    # The sites also take turns to seal, and poll.
+    assert world.run().lives["b"].ends[30] - calm.lives["b"].ends[30] < GRACE + ROUND / 2
     everyone = {kill: "bc", join: "abcd"}.get(event, "abc")
     assert [(e.name, e.steps) for e in world.manifest(28).entries] == [(n, EVERY) for n in everyone]
 
