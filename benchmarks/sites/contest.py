@@ -19,7 +19,9 @@ CONTEXT, SITES, ROWS, VALIDATION_ROWS, VALIDATE_EVERY = 64, 2, 4, 64, 16
 
 
 def adamw(peak: float, axis_name: str) -> optax.GradientTransformation:
-    return optax.chain(optax.stateless(bfloat16_mean), CLIP, optax.adamw(rate(peak), **ADAM))
+    # XLA:CPU would pay the round trip for each leaf.
+    one_all_reduce = optax.flatten(optax.stateless(bfloat16_mean))
+    return optax.chain(one_all_reduce, CLIP, optax.adamw(rate(peak), **ADAM))
 
 
 def local_demo(peak: float, axis_name: str | None) -> optax.GradientTransformation:

@@ -15,7 +15,7 @@ from benchmarks.sites import contest, network, stores
 
 DENSE, OURS = "AdamW, bfloat16", "local_demo"
 # The steps that compile or fill the link, and the timed ones after them, in whole rounds.
-STEPS = {DENSE: (2, 4), OURS: (48, 96), "DiLoCo": (48, 48)}
+STEPS = {DENSE: (3, 5), OURS: (48, 64), "DiLoCo": (48, 48)}
 
 
 def run_both(
@@ -54,14 +54,14 @@ def step_times(found: dict[str, Any], args: argparse.Namespace) -> dict[str, dic
             own = {"name": name, "rate": found[name]["rate"], "store": store, "quorum": quorum}
             return vars(args) | own | {"untimed": STEPS[name][0], "steps": sum(STEPS[name])} | more
 
-        # Two at once, so that the machine is as busy as in the race.
-        alone = [settings(OURS, str(folder / f"alone {i}"), quorum=1) for i in range(2)]
-        times[OURS]["alone"] = run_both(link.hosts, {}, alone)
+        whole_run = {"steps": max(sum(STEPS[OURS]), found[OURS]["steps"] or 0)}
         for i, (name, megabits) in enumerate(itertools.product(found, args.megabits)):
             link.megabits, bucket = megabits, stores.Bucket(server, str(i))
             own = settings(name, None if name == DENSE else bucket.url, port=7000 + i)
             if (name, megabits) == (OURS, min(args.megabits)):
-                own["steps"] = max(own["steps"], found[name]["steps"] or 0)
+                # Two at once, so that the machine is as busy as in the race.
+                alone = [settings(OURS, str(folder / f"alone {i}"), 1, **whole_run) for i in (0, 1)]
+                times[OURS]["alone"], own = run_both(link.hosts, {}, alone), own | whole_run
             times[name][f"{megabits} Mbit/s"] = run_both(link.hosts, bucket.variables, [own] * 2)
             print(name, times[name], flush=True)
     return times
