@@ -23,22 +23,24 @@ def param_name(path: jax.tree_util.KeyPath) -> Names:
     return names(path[:-1] if wrapped else path)
 
 
-def _is_variable(node: Any) -> bool:
+def is_variable(node: Any) -> bool:
     return hasattr(node, "get_metadata") and hasattr(node, "get_value")
+
+
+def is_partitioned(node: Any) -> bool:
+    return hasattr(node, "unbox") and hasattr(node, "names")
 
 
 def unwrap(tree: Any) -> Any:
     """Replaces each NNX Variable by its value, without importing Flax."""
-    return jax.tree.map(
-        lambda x: x.get_value() if _is_variable(x) else x, tree, is_leaf=_is_variable
-    )
+    return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
 def axis_names(node: Any) -> tuple[Any, ...]:
     """What an NNX Variable or Linen's `Partitioned` calls its axes. Other nodes give ()."""
-    if _is_variable(node):
+    if is_variable(node):
         return tuple(node.get_metadata().get("out_sharding") or ())
-    return tuple(getattr(node, "names", ())) if hasattr(node, "unbox") else ()
+    return tuple(node.names) if is_partitioned(node) else ()
 
 
 def find(tree: Any, wanted: Callable[[Any], bool]) -> Iterator[tuple[jax.tree_util.KeyPath, Any]]:

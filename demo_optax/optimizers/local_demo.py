@@ -34,21 +34,22 @@ def _rescaled(x: jax.Array, view: View, rms: Any, floor: Any) -> jax.Array:
 
 
 class _Moments(NamedTuple):
-    """A worker's momentum, and for each embedding the mean square of each row's gradient."""
+    """A worker's momentum, and each row's mean square gradient for the embeddings, by position."""
 
     momentum: optax.OptState
-    row_squares: optax.Updates
+    row_squares: dict[str, jax.Array]
 
 
 def _inner(rate: Any, beta: Any, parts: Sequence[Part]) -> Any:
     """Steps with an RMS of the rate, along the Nesterov momentum, as each leaf's rule shapes it."""
     momentum = _nesterov(beta)
 
-    def row_squares(tree: Any) -> Any:
-        def of(x: jax.Array, part: Part) -> jax.Array | None:
-            return jnp.mean(x**2, part.view.columns, keepdims=True) if part.rule == "rows" else None
-
-        return _trees.refill(tree, map(of, jax.tree.leaves(tree), parts))
+    def row_squares(tree: Any) -> dict[str, jax.Array]:
+        return {
+            str(i): jnp.mean(x**2, part.view.columns, keepdims=True)
+            for i, (x, part) in enumerate(zip(jax.tree.leaves(tree), parts, strict=True))
+            if part.rule == "rows"
+        }
 
     def init(params: Any) -> _Moments:
         return _Moments(momentum.init(params), optax.tree.zeros_like(row_squares(params)))
@@ -56,9 +57,10 @@ def _inner(rate: Any, beta: Any, parts: Sequence[Part]) -> Any:
     def update(grads: Any, state: _Moments, params: Any, *, run_step: jax.Array, **_: Any) -> Any:
         ahead, trace = momentum.update(grads, state.momentum)
         squares = optax.tree.update_moment(row_squares(grads), state.row_squares, _ROW_DECAY, 1)
-        ahead = jax.tree.map(
-            lambda x, v: x if v is None else x * lax.rsqrt(v + _TINY**2), ahead, squares
-        )
+        leaves = jax.tree.leaves(ahead)
+        for i, square in squares.items():
+            leaves[int(i)] *= lax.rsqrt(square + _TINY**2)
+        ahead = _trees.refill(ahead, leaves)
         size = _finish.current(rate, run_step)
 
         def step(x: jax.Array, view: View, rule: str) -> jax.Array:

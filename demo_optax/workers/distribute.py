@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import heapq
+import itertools
 import numbers
 from typing import Any
 
@@ -13,7 +15,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from demo_optax import _axis, _checks, _compat, _shards, _specs, _trees
-from demo_optax.workers import _probe, _replicas
+from demo_optax.workers import _flax, _probe, _replicas
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +26,14 @@ class Placement:
     state: Any
     per_worker: list[bool]
     specs: list[P]
+    for_flax: bool
 
     def fill(self, leaves: list[Any]) -> Any:
         # NNX would apply a parameter's sharding metadata to the state, one axis off.
-        return _trees.refill(_trees.unwrap(self.state), leaves)
+        state = _trees.unwrap(self.state)
+        if self.for_flax:
+            state = _flax.describe(state, self.specs, self.worker.axis_name)
+        return _trees.refill(state, leaves)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,7 +92,8 @@ class Distributor:
                 axes = (tuple(name for name, size in worker.inner_axes.items() if size > 1),)
             leaves.append(jax.ShapeDtypeStruct((self.workers,) * own + leaf.shape, leaf.dtype))
             specs.append(_shards.spec(((self.axis_name,),) * own + axes))
-        return Placement(worker, _trees.refill(state, leaves), per_worker, specs)
+        state = _trees.refill(state, leaves)
+        return Placement(worker, state, per_worker, specs, _flax.has_boxes(params))
 
     def in_mesh(self) -> Any:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
@@ -140,6 +147,9 @@ class Distributor:
         placement = self.placement(like)
         self._check_state(state, placement, self.workers)
         axis = self.axis_name
+        own_leaves = itertools.compress(jax.tree.leaves_with_path(state), placement.per_worker)
+        for path, leaf in heapq.nlargest(1, own_leaves, key=lambda pair: pair[1].size):
+            _flax.warn_if_replicated(f"opt_state{jax.tree_util.keystr(path)}", leaf, axis)
         state_specs = [P(axis) if own else P() for own in placement.per_worker]
 
         def on_worker(grads: Any, leaves: Any, params: Any, extra_args: Any) -> Any:
