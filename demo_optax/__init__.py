@@ -7,9 +7,10 @@ import importlib
 from typing import Any
 
 from demo_optax import domino, exchange, hooks
+from demo_optax._plan import plan
 from demo_optax.analysis.drift import replica_drift
 from demo_optax.analysis.metrics import metrics
-from demo_optax.analysis.plan import Plan, plan
+from demo_optax.analysis.plan import Plan
 from demo_optax.analysis.report import Collective, Traffic
 from demo_optax.analysis.traffic import traffic
 from demo_optax.exchange import OneBitErrors, ScaleByDemoState
@@ -36,6 +37,8 @@ from demo_optax.workers.wrappers import (
     accumulate,
     apply_if_all_finite,
 )
+
+__version__ = "0.2.0"
 
 __all__ = [
     "local_demo",

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -11,7 +11,10 @@ from jax.sharding import AbstractMesh
 
 from demo_optax import _checks, _shards, _specs
 from demo_optax._branches import PASSING
+from demo_optax.analysis import leaves
 from demo_optax.analysis._collectives import Found, Reader, size_in_bytes
+from demo_optax.analysis.leaves import Leaves
+from demo_optax.analysis.link import Advice
 from demo_optax.analysis.report import Collective, Traffic, table
 from demo_optax.workers.distribute import Distributed, Distributor
 
@@ -34,6 +37,9 @@ class Plan:
         upload_per_step: The mean upload of a call, those that send nothing included, once any
             warm-up is over.
         download_per_step: The same for the download.
+        link: None unless a link was given. Its `methods` maps names to a mean step's `upload` and
+            `download`, and its seconds `on_mesh` and `on_sites`. Its `every` and `top_k` keep the
+            link hidden under `local_demo(delay=1)` on sites.
     """
 
     workers: int
@@ -47,6 +53,21 @@ class Plan:
     traffic: Traffic
     upload_per_step: float = 0.0
     download_per_step: float = 0.0
+    link: Advice | None = None
+    _source: Any = dataclasses.field(default=None, compare=False)
+
+    @functools.cached_property
+    def leaves(self) -> Leaves:
+        """Each leaf's `path`, `shape`, `rule`, `tile` and `upload`. It prints as a table.
+
+        The upload is that of an exchange with the leaf alone. Together, leaves share a few bytes.
+        """
+        return leaves.read(self._source.distributor, self._source.params)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The source holds the optimizer's closures.
+        known = {"leaves": self.leaves} if self._source else {}
+        return vars(self) | known | {"_source": None}
 
     def __repr__(self) -> str:
         paths = self.traffic.branches
@@ -63,43 +84,26 @@ class Plan:
         ]
         if self.break_even_workers is not None:
             lines.append(f"The downloads break even at {self.break_even_workers:,} workers.")
-        return "\n".join(lines)
+        return "\n".join(lines + [repr(self.link)] * (self.link is not None))
 
 
-def plan(
+class _Source(NamedTuple):
+    distributor: Distributor
+    params: Any
+    lasting: list[Found]
+
+
+def read(
     tx: optax.GradientTransformation, params: optax.Params, axis_name: str, workers: int
 ) -> Plan:
-    """Predicts a step's bytes and the state's size by tracing `tx`. It needs no devices.
-
-    Args:
-        tx: A transformation over `axis_name`. If it comes from `distribute`, each worker is sharded
-            as it is there. An `AbstractMesh` will do for that.
-        params: The parameters, or `jax.ShapeDtypeStruct`s like them.
-        axis_name: The axis of the workers.
-        workers: The number of workers to plan for.
-
-    Returns:
-        A `Plan`.
-
-    Examples:
-        >>> import jax, demo_optax as dx
-        >>> params = {"w": jax.ShapeDtypeStruct((1024, 4096), "float32")}
-        >>> dx.plan(dx.demo(1e-3, top_k=8, axis_name="dp"), params, "dp", 8)
-        4,194,304 parameters, 8 workers, 16,777,291 bytes of state each
-        step                    upload    download
-        each                    28,672     200,704
-        bfloat16 all-reduce  8,388,608  14,680,064
-        The downloads break even at 585 workers.
-    """
     _checks.size("workers", workers)
     _checks.arrays(params)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
     dense = Collective("all-reduce", (axis_name,), workers, 2 * parameters)
 
-    @functools.cache
-    def trace(workers: int) -> tuple[Reader, int]:
-        return _trace(_distributor(tx, params, axis_name, workers), params)
-
+    distributor = functools.cache(functools.partial(_distributor, tx, params, axis_name))
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
+    trace = functools.cache(lambda workers: _trace(distributor(workers), shapes))
     reader, state_bytes = trace(workers)
     lasting = _lasting(reader.found)
     step = Traffic(tuple(c for c, _ in lasting), (), (axis_name,))
@@ -115,13 +119,13 @@ def plan(
         traffic=Traffic(tuple(c for c, _ in reader.found), tuple(reader.branches), (axis_name,)),
         upload_per_step=sum(c.bytes * c.times / period for c, period in lasting),
         download_per_step=sum(c.received * c.times / period for c, period in lasting),
+        _source=_Source(distributor(workers), shapes, lasting),
     )
 
 
 def _trace(distributor: Distributor, params: optax.Params) -> tuple[Reader, int]:
     """A step's collectives, and the bytes of a worker's state."""
     workers = distributor.workers
-    params = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
     grads = jax.tree.map(lambda p: p.update(shape=(workers, *p.shape)), params)
     placement = distributor.placement(params)
     update = functools.partial(distributor.update, **distributor.example_extra_args)

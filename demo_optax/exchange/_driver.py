@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from demo_optax import _axis, _checks, _compat, _shards, _specs, _stacks, _trees
 from demo_optax._shards import Layout
-from demo_optax.exchange import _wire
+from demo_optax.exchange import _costs, _wire
 from demo_optax.exchange.protocol import Exchange, Leaves, Move, Round
 
 
@@ -143,6 +143,7 @@ def compressed_mean(exchange: Exchange, axis_name: str | None) -> optax.Gradient
     def init(params: optax.Params) -> Any:
         _checks.floating(params)
         layout = _shards.layout(params, axis_name)
+        _costs.note(exchange, params, layout)
         return _as_trees(_init(exchange, jax.tree.leaves(params), layout), params)
 
     def update(updates: optax.Updates, state: Any, params: optax.Params | None = None) -> Any:

@@ -75,6 +75,17 @@ class MatrixSigns(Exchange):
             if math.prod(stack.shape)
         }
 
+    def _for_leaf(self, i: int) -> "MatrixSigns":
+        return dataclasses.replace(self, views=(self.views[i],))
+
+    def _tile(self, split: Split) -> tuple[int, ...]:
+        (view,) = self.views
+        return self._format(split, view).tiling.tile[1 if view.rows else 2 :]
+
+    def payload_bytes(self, layout: Layout) -> int:
+        fields = [field for form in self._formats(layout).values() for field in form.fields]
+        return sum(-(-math.prod(shape) * bits // 8) for shape, bits in fields)
+
     def init(self, params: Leaves, layout: Layout) -> optax.EmptyState:
         return optax.EmptyState()
 

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from demo_optax import _checks, _record, _trees, hooks
-from demo_optax._shards import Layout
+from demo_optax._shards import Layout, Split
 from demo_optax.compression import bases, buckets, coefficients, quantize, slabs
 from demo_optax.compression.coefficients import Code, Message
 from demo_optax.compression.tiling import ChunkSize, Tiling, choose
@@ -64,6 +64,9 @@ class Sparse(Exchange):
         _checks.integer("seed", self.seed, minimum=0)
         _checks.number("seed", self.seed, 0, 2**32)
         _checks.choice("selection", self.selection, ("largest", "groups"))
+
+    def _tile(self, split: Split) -> tuple[int, ...]:
+        return choose(split.shape, split.shard_shape, self.chunk_size).tile
 
     def _tilings(self, layout: Layout) -> list[Tiling]:
         return [choose(s.shape, s.shard_shape, self.chunk_size) for s in layout.splits]

@@ -1,13 +1,15 @@
 """What each of DeMo's update rules does before and after the exchange."""
 
+import itertools
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _checks, _trees
+from demo_optax import _checks, _notes, _trees
 from demo_optax.compression import matrices
 from demo_optax.optimizers import _architecture, _muon
 
@@ -26,7 +28,7 @@ def make(
             f"muon_weight_dimension_numbers has no effect with update_rule={update_rule!r}. "
             "Remove it, or pass update_rule='muon' or 'local_muon'."
         )
-    local = update_rule == "local_muon"
+    local, with_muon = update_rule == "local_muon", update_rule in _WITH_MUON
     # inject_hyperparams passes arrays, the default among them, and traces them in `update`.
     known = not isinstance(muon_beta, jax.core.Tracer)
     if not local and known and abs(float(muon_beta) - MUON_BETA) > 1e-3:  # type: ignore[arg-type]
@@ -51,14 +53,20 @@ def make(
         return _trees.refill(momenta, [x if view else jnp.sign(x) for x, view in leaves])
 
     def init(params: optax.Params) -> optax.EmptyState:
-        if muon_dimensions is None:
+        if with_muon and muon_dimensions is None:
             _warn_of_misread_leaves(params)
+        _notes.add(params, lambda: ({"rule": rule} for rule in rules(params)))
         return optax.EmptyState()
 
-    after = optax.GradientTransformation(init, optax.stateless(finish).update)
+    def rules(params: optax.Params) -> Iterable[str]:
+        if not with_muon:
+            return itertools.repeat(update_rule)
+        return (update_rule if view else "sign" for view in _muon.views(params, muon_dimensions))
+
+    after = optax.stateless(finish) if with_muon else optax.identity()
     return (
         _local_muon(muon_dimensions, muon_beta) if local else optax.identity(),
-        after if update_rule in _WITH_MUON else optax.identity(),
+        optax.GradientTransformation(init, after.update),
     )
 
 

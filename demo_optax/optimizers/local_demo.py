@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from demo_optax import _checks, _trees
+from demo_optax import _checks, _notes, _trees
 from demo_optax.compression import matrices
 from demo_optax.compression.matrices import View
 from demo_optax.exchange._signs import MatrixSigns
@@ -183,6 +183,7 @@ def local_demo(
 
     def recipe(params: optax.Params) -> local_steps.Recipe:
         parts = read(params)
+        _notes.add(params, lambda: ({"rule": part.rule} for part in parts))
         inner, views = _inner(learning_rate, momentum, parts), [part.view for part in parts]
         outer = _outer(
             learning_rate, every, outer_gain, outer_momentum, weight_decay, weight_decay_mask, views

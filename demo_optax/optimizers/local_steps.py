@@ -1,6 +1,7 @@
 """Local steps between exchanges, with each worker's unsent progress carried along."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,9 +12,9 @@ import numpy as np
 import optax
 from jax import lax
 
-from demo_optax import _axis, _branches, _checks, _offsets, _record, _shards, _trees, hooks
+from demo_optax import _axis, _branches, _checks, _notes, _offsets, _record, _shards, _trees, hooks
 from demo_optax._branches import branch
-from demo_optax.exchange import Dense, Exchange, _relayout
+from demo_optax.exchange import Dense, Exchange, _costs, _relayout
 from demo_optax.exchange._rounds import Flight, Rounds
 
 
@@ -92,6 +93,8 @@ class Recipe:
     def init(self, params: optax.Params) -> LocalStepsState:
         _checks.floating(params)
         rounds, weights = self._rounds(params), _trees.float32(params)
+        _costs.note(self.exchange, params, rounds.layout)
+        _notes.add(params, lambda: itertools.repeat({"every": self.every, "delay": self.delay}))
         return LocalStepsState(
             count=jnp.zeros((), jnp.int32),
             rounds=jnp.zeros((), jnp.int32),

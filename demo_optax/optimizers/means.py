@@ -5,7 +5,7 @@ from typing import Any
 import optax
 
 from demo_optax import _axis, _trees
-from demo_optax.exchange import OneBit
+from demo_optax.exchange import OneBit, _costs
 from demo_optax.exchange._driver import compressed_mean
 from demo_optax.optimizers import _adam
 
@@ -30,7 +30,11 @@ def dense_mean(axis_name: str | None) -> optax.GradientTransformation:
         _axis.require_local(updates, axis_name)
         return _axis.mean(updates, axis_name)
 
-    return optax.stateless(average)
+    def init(params: optax.Params) -> optax.EmptyState:
+        _costs.note_dense(params, axis_name)
+        return optax.EmptyState()
+
+    return optax.GradientTransformation(init, optax.stateless(average).update)
 
 
 def onebit_mean(axis_name: str | None) -> optax.GradientTransformation:

@@ -1,0 +1,117 @@
+"""Will it pay, and what should be set? The analysis of an optimizer, beside the library's own."""
+
+import dataclasses
+import itertools
+
+import jax
+import optax
+
+from demo_optax import _shards
+from demo_optax.analysis import leaves
+from demo_optax.analysis._collectives import Found
+from demo_optax.analysis.link import Advice, Link, Times
+from demo_optax.analysis.plan import Plan, read
+from demo_optax.analysis.report import Collective
+from demo_optax.exchange._signs import MatrixSigns
+from demo_optax.optimizers import _architecture
+from demo_optax.optimizers.demo import demo
+from demo_optax.optimizers.local_demo import local_demo
+from demo_optax.optimizers.onebit_adam import onebit_adam
+
+_TOP_KS = [2**n for n in reversed(range(10))]
+
+
+def plan(
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    axis_name: str,
+    workers: int,
+    *,
+    bandwidth: float | None = None,
+    round_trip: float = 0.0,
+    step_time: float | None = None,
+) -> Plan:
+    """Predicts a step's bytes and the state's size by tracing `tx`. It needs no devices.
+
+    Given a link, it also estimates the seconds of a step under `tx`, a dense all-reduce and this
+    library's other methods, and finds settings of `local_demo` that keep the link hidden. It takes
+    a delayed exchange to be hidden by the step's compute, which on a mesh of CPUs it is not.
+
+    Args:
+        tx: A transformation over `axis_name`. If it comes from `distribute`, each worker is sharded
+            as it is there. An `AbstractMesh` will do for that.
+        params: The parameters, or `jax.ShapeDtypeStruct`s like them.
+        axis_name: The axis of the workers.
+        workers: The number of workers, or of sites, to plan for.
+        bandwidth: A worker's bits a second, in each direction.
+        round_trip: The seconds to another worker, or to the sites' store, and back.
+        step_time: The seconds of one worker's step with no network. It is used for every method.
+
+    Returns:
+        A `Plan`.
+
+    Examples:
+        >>> import jax, demo_optax as dx
+        >>> params = {"w": jax.ShapeDtypeStruct((1024, 4096), "float32")}
+        >>> plan = dx.plan(dx.demo(1e-3, top_k=8, axis_name="dp"), params, "dp", 8)
+        >>> plan
+        4,194,304 parameters, 8 workers, 16,777,291 bytes of state each
+        step                    upload    download
+        each                    28,672     200,704
+        bfloat16 all-reduce  8,388,608  14,680,064
+        The downloads break even at 585 workers.
+        >>> plan.leaves
+        leaf  shape      rule  tile   upload
+        w     1024×4096  sign  64×64  28,672
+    """
+    if bandwidth is None and step_time is None and not round_trip:
+        return read(tx, params, axis_name, workers)
+    if bandwidth is None or step_time is None:
+        raise ValueError(
+            "A link needs both bandwidth, in bits a second, and step_time, in seconds. Got "
+            f"bandwidth={bandwidth!r} and step_time={step_time!r}."
+        )
+    link, own = Link(bandwidth, round_trip, step_time), read(tx, params, axis_name, workers)
+    shapes = own._source.params
+    every, top_k = _hiding(link, shapes, workers)
+    others = {
+        "onebit_adam, after its warm-up": onebit_adam(0.1, freeze_step=1, axis_name=axis_name),
+        "demo": demo(0.1, axis_name=axis_name),
+        "local_demo": local_demo(0.1, axis_name=axis_name),
+        "local_demo, as below": local_demo(
+            0.1, every=every, top_k=top_k, delay=1, axis_name=axis_name
+        ),
+    }
+    dense = Collective("all-reduce", (axis_name,), workers, own.dense_upload)
+    methods = {
+        "this optimizer": _times(own, link),
+        "bfloat16 all-reduce": Times(
+            dense.bytes, dense.received, link.on_mesh([Found(dense, 1)]), None
+        ),
+        **{name: _times(read(x, shapes, axis_name, workers), link) for name, x in others.items()},
+    }
+    return dataclasses.replace(own, link=Advice(methods, every, top_k))
+
+
+def _times(plan: Plan, link: Link) -> Times:
+    distributor, params, lasting = plan._source
+    notes = leaves.notes(distributor, params).values()
+    rounds = {(facts.get("every"), facts.get("delay", 0)) for facts in notes}
+    every, delay = rounds.pop() if len(rounds) == 1 else (None, 0)
+    on_sites = every and link.on_sites(plan.upload_per_step * every, plan.workers, every, delay)
+    on_mesh = link.on_mesh(lasting, delay)
+    return Times(plan.upload_per_step, plan.download_per_step, on_mesh, on_sites)
+
+
+def _hiding(link: Link, params: optax.Params, sites: int) -> tuple[int, int]:
+    """A delay costs more loss the longer a round is, so the shortest that leaves half for bytes."""
+    views = tuple(part.view for part in _architecture.Reader()(params))
+    layout = _shards.layout(jax.tree.leaves(params), None)
+    payloads = {top_k: MatrixSigns(top_k, views).payload_bytes(layout) for top_k in _TOP_KS}
+    settings = ((2**n, top_k) for n in itertools.count(2) for top_k in _TOP_KS)
+    return next(
+        (every, top_k)
+        for every, top_k in settings
+        if every * link.step_time >= 2 * link.agreeing
+        and link.on_sites(payloads[top_k], sites, every, True) <= link.step_time
+    )

@@ -1,0 +1,121 @@
+"""`plan`'s leaves, and its times against the recorded benchmarks."""
+
+import json
+import pickle
+
+import jax
+import optax
+import pytest
+from flax import nnx
+from lm.model import LanguageModel
+
+import demo_optax as dx
+from benchmarks.sites import contest
+from benchmarks.slow_link.optimizers import OPTIMIZERS
+from demo_optax import _plan
+from demo_optax.analysis.link import Link
+from tests.launch import ROOT
+
+SHAPES = {"embed": (1024, 64), "kernel": (3, 128, 256), "bias": (256,)}
+PARAMS = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in SHAPES.items()}
+RACED = nnx.state(nnx.eval_shape(lambda: LanguageModel(width=256, layers=4, rngs=nnx.Rngs(0))))
+
+
+def recorded(name):
+    tables = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
+    return {row["optimizer"]: row for row in tables["Milliseconds a step"]}
+
+
+def test_local_demos_leaves():
+    plan = dx.plan(dx.local_demo(0.1, axis_name="dp"), PARAMS, "dp", 4)
+    assert [(leaf.path, leaf.rule, leaf.tile) for leaf in plan.leaves] == [
+        ("bias", "plain", (64,)),
+        ("embed", "rows", (64, 64)),
+        ("kernel", "muon", (64, 64)),
+    ]
+    # A byte for each of a tile's 32 groups, and a scale for each matrix.
+    assert plan.leaves[2].upload == pytest.approx(3 * (8 * 32 + 2), abs=16)
+    assert pickle.loads(pickle.dumps(plan)).leaves == plan.leaves
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize(
+    "tx, rules",
+    [
+        (dx.local_demo(0.1, axis_name="dp"), {"plain", "rows", "muon"}),
+        (dx.demo(0.1, axis_name="dp"), {"sign"}),
+        (dx.onebit_adam(0.1, freeze_step=1, axis_name="dp"), {"OneBit"}),
+        (dx.compressed_mean(dx.exchange.LowRank(2), "dp"), {"LowRank"}),
+        (
+            optax.partition(
+                {0: dx.dense_mean("dp"), 1: dx.demo(0.1, update_rule="muon", axis_name="dp")},
+                {"embed": 1, "kernel": 0, "bias": 1},
+            ),
+            {"Dense", "muon", "sign"},
+        ),
+    ],
+)
+def test_the_leaves_add_up_to_the_upload(tx, rules, sharded):
+    if sharded:
+        specs = {"embed": jax.P("fsdp"), "kernel": jax.P(None, "fsdp"), "bias": jax.P()}
+        mesh = jax.sharding.AbstractMesh((4, 2), ("dp", "fsdp"))
+        tx = dx.distribute(tx, mesh, "dp", param_specs=specs)
+    plan = dx.plan(tx, PARAMS, "dp", 4)
+    assert {leaf.rule for leaf in plan.leaves} == rules
+    assert sum(leaf.upload for leaf in plan.leaves) == pytest.approx(plan.upload, abs=32 * 3)
+
+
+@pytest.mark.parametrize(
+    "name", ["AdamW, float32", "AdamW, bfloat16", "DeMo", "1-bit Adam", "1-bit LAMB"]
+)
+def test_times_on_a_mesh_agree_with_the_slow_link(name):
+    rows, plan = recorded("slow_link"), dx.plan(OPTIMIZERS[name], RACED, "dp", 2)
+    row = rows.get(name) or rows[f"{name}, onebit step"]
+    for rate in (20, 100, 1000):
+        link = Link(rate * 1e6, 0.0, row["unlimited"] / 1000)
+        assert 1000 * _plan._times(plan, link).on_mesh == pytest.approx(
+            row[f"{rate:,} Mbit/s"], rel=0.2
+        )
+
+
+def test_times_with_latency_agree_with_the_sites_race():
+    rows = recorded("site_race")
+    ours, diloco = (
+        dx.plan(make(0.1, "dp"), RACED, "dp", 2) for make in (contest.local_demo, contest.diloco)
+    )
+    adamw = dx.plan(contest.adamw(0.1, "dp"), RACED, "dp", 2)
+    # No site ran alone under AdamW, and this is the step that comes closest.
+    adams_step = rows["DiLoCo"]["100 Mbit/s"] / 1000
+    for rate in (20, 100):
+        link = Link(rate * 1e6, 0.1, rows["local_demo"]["alone"] / 1000)
+        predicted = {"local_demo": _plan._times(ours, link).on_sites}
+        link = Link(rate * 1e6, 0.1, adams_step)
+        predicted["AdamW, bfloat16"] = _plan._times(adamw, link).on_mesh
+        if rate == 20:
+            predicted["DiLoCo"] = _plan._times(diloco, link).on_sites
+        for name, seconds in predicted.items():
+            assert 1000 * seconds == pytest.approx(rows[name][f"{rate} Mbit/s"], rel=0.2)
+
+
+def test_the_advice_hides_the_link_and_twice_the_coefficients_would_not():
+    link = {"bandwidth": 1e5, "round_trip": 0.1, "step_time": 0.2}
+    advice = dx.plan(dx.dense_mean("dp"), PARAMS, "dp", 4, **link).link
+    assert advice.every == 16 and advice.methods["local_demo, as below"].on_sites == 0.2
+    assert advice.methods["bfloat16 all-reduce"].on_mesh > 100 * 0.2
+    assert advice.methods["demo"].on_sites is None
+    more = dx.local_demo(0.1, every=16, top_k=2 * advice.top_k, delay=1, axis_name="dp")
+    assert _plan._times(dx.plan(more, PARAMS, "dp", 4), Link(**link)).on_sites > 0.2
+
+
+@pytest.mark.parametrize(
+    "link, message",
+    [
+        ({"bandwidth": 1e8}, "step_time=None"),
+        ({"round_trip": 0.1}, "needs both bandwidth"),
+        ({"bandwidth": 0, "step_time": 1}, "bandwidth must"),
+        ({"bandwidth": 1e8, "step_time": float("nan")}, "step_time must"),
+    ],
+)
+def test_a_link_that_makes_no_sense_is_refused(link, message):
+    with pytest.raises(ValueError, match=message):
+        dx.plan(dx.dense_mean("dp"), PARAMS, "dp", 4, **link)
