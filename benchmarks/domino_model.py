@@ -10,6 +10,7 @@ from flax import nnx
 
 from benchmarks.shapes import on_mesh
 from demo_optax import nn
+from demo_optax.nn import _llama
 
 # The tile count of each variant. XLA's own gets the same weights and no shard_map.
 VARIANTS = {"XLA's partitioning": None, "Megatron": 1, "Domino, 2 tiles": 2, "Domino, 4 tiles": 4}
@@ -17,43 +18,69 @@ VARIANTS = {"XLA's partitioning": None, "Megatron": 1, "Domino, 2 tiles": 2, "Do
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    width: int = 2048
-    heads: int = 16
-    layers: int = 4
-    batch: int = 8
-    tokens: int = 512
-    dtype: str = "bfloat16"
+    """Llama-7B, by default."""
 
-    def model(self, tiles: int | None) -> nn.Transformer:
-        sizes = (self.width, 4 * self.width, self.heads, self.layers)
-        options = {"is_causal": True, "param_dtype": self.dtype, "rngs": nnx.Rngs(0)}
-        return nn.Transformer(*sizes, axis_name="tp", tiles=tiles or 1, **options)
+    width: int = 4096
+    hidden: int = 11008
+    heads: int = 32
+    layers: int = 32
+    batch: int = 8
+    tokens: int = 1024
+    dtype: str = "bfloat16"
+    sequence_parallel: bool = False
+    remat: bool = False
+
+    def model(self, tiles: int | None) -> nnx.Module:
+        sizes = (self.width, self.hidden, self.heads, self.layers)
+        options = {"sequence_parallel": self.sequence_parallel, "remat": self.remat}
+        return nn.Llama(*sizes, axis_name="tp", tiles=tiles or 1, **options, rngs=nnx.Rngs(0))
 
     def step(self, tiles: int | None, mesh: Any) -> tuple[Callable[..., Any], Any, Any]:
         """The function, and its abstract weights and input. A "dp" axis shards the batch."""
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             graph, params = nnx.split(nnx.eval_shape(lambda: self.model(tiles)))
+        spec = jax.P(
+            "dp" if "dp" in mesh.axis_names else None, "tp" if self.sequence_parallel else None
+        )
 
         def loss(params: Any, x: jax.Array) -> jax.Array:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
                 model = nnx.merge(graph, params)
-                return jnp.mean((model(x) if tiles else _automatic(model, x)) ** 2)
+                return jnp.mean((model(x) if tiles else _automatic(model, x, spec)) ** 2)
 
         x = jax.ShapeDtypeStruct((self.batch, self.tokens, self.width), self.dtype)
-        rows = jax.P("dp") if "dp" in mesh.axis_names else jax.P()
         weights = on_mesh(params, mesh, nnx.get_partition_spec(params))
-        return jax.value_and_grad(loss), weights, on_mesh(x, mesh, rows)
+        return jax.value_and_grad(loss), weights, on_mesh(x, mesh, spec)
 
 
-def _automatic(model: nn.Transformer, x: jax.Array) -> jax.Array:
-    def linear(layer: Any, x: jax.Array) -> jax.Array:
-        return x @ layer.kernel[...] + layer.bias[...]
+class Classic(Workload):
+    """`nn.Transformer` at those sizes, whose layers are unrolled."""
 
-    for norm, layer in zip(model.norms, model.layers, strict=True):
-        if isinstance(layer, nn.MLP):
-            hidden = jax.nn.gelu(linear(layer.up, norm(x)))
-        else:
-            qkv = linear(layer.qkv, norm(x)).reshape(*x.shape[:2], model.num_heads, 3, -1)
-            hidden = jax.nn.dot_product_attention(*jnp.unstack(qkv, axis=3), is_causal=True)
-        x += linear(layer.out, hidden.reshape(*x.shape[:2], -1))
-    return x
+    def model(self, tiles: int | None) -> nnx.Module:
+        sizes = (self.width, self.hidden, self.heads, self.layers)
+        options = {"is_causal": True, "param_dtype": self.dtype, "rngs": nnx.Rngs(0)}
+        return nn.Transformer(*sizes, axis_name="tp", tiles=tiles, **options)
+
+
+def _automatic(model: Any, x: jax.Array, spec: jax.P) -> jax.Array:
+    """The same blocks on whole arrays, with the usual hints for the activations."""
+    positions = jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2])
+    hint, heads = jax.lax.with_sharding_constraint, jax.P(spec[0], None, "tp")
+
+    def attention(x: jax.Array, w: Any) -> jax.Array:
+        shape = (*x.shape[:2], -1, model.head_size)
+        q, k, v = (hint(x @ w[name], heads).reshape(shape) for name in ("query", "key", "value"))
+        q, k = (_llama._rotate(part, positions, model.rope_theta) for part in (q, k))
+        return model.attention_fn(q, k, v, None).reshape(*x.shape[:2], -1) @ w["out"]
+
+    def mlp(x: jax.Array, w: Any) -> jax.Array:
+        return hint(_llama._gated(x @ w["gate"], x @ w["up"]), heads) @ w["down"]
+
+    def block(x: jax.Array, w: Any) -> tuple[jax.Array, None]:
+        for scale, local in ((w["attention_norm"], attention), (w["mlp_norm"], mlp)):
+            local = jax.checkpoint(local, prevent_cse=False) if model.remat else local
+            normed = hint(_llama._normed(x, scale, model.norm_eps), spec)
+            x = hint(x + local(hint(normed, jax.P(spec[0])), w), spec)
+        return x, None
+
+    return jax.lax.scan(block, x, model._weights(x.dtype))[0]

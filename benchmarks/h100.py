@@ -1,4 +1,4 @@
-"""Compiling for H100s on a machine that has none. docs/domino.md says what to install."""
+"""Compiling for H100s or A100s on a machine that has none. docs/domino.md says what to install."""
 
 import functools
 import importlib.metadata
@@ -13,6 +13,8 @@ import numpy as np
 from jax.experimental import topologies
 
 PACKAGES = ("jax-cuda12-pjrt", "jax-cuda12-plugin", "nvidia-cuda-nvcc-cu12")
+# It is on by default for H100s.
+A100_FLAGS = {"xla_gpu_enable_latency_hiding_scheduler": True}
 
 
 def missing_packages() -> list[str]:
@@ -20,20 +22,23 @@ def missing_packages() -> list[str]:
 
 
 @functools.cache
-def devices() -> list[Any]:
-    """Two hosts of four H100s, which can be compiled for but not run on."""
-    figures = Path(__file__).with_suffix(".txtpb").read_text()
+def devices(card: str = "h100", hosts: int = 2) -> list[Any]:
+    """Eight cards, which can be compiled for but not run on."""
+    figures = Path(__file__).with_name(f"{card}.txtpb").read_text()
     return topologies.get_topology_desc(
-        "h100", platform="cuda", target_config=figures, topology="1x2x4"
+        card, platform="cuda", target_config=figures, topology=f"1x{hosts}x{8 // hosts}"
     ).devices
 
 
-def mesh(**sizes: int) -> jax.sharding.Mesh:
-    used = np.array(devices()[: math.prod(sizes.values())])
+def mesh(card: str = "h100", hosts: int = 2, **sizes: int) -> jax.sharding.Mesh:
+    used = np.array(devices(card, hosts)[: math.prod(sizes.values())])
     return jax.sharding.Mesh(used.reshape(*sizes.values()), tuple(sizes))
 
 
-def compile_step(step: Callable[..., Any], *args: Any, **jit_options: Any) -> jax.stages.Compiled:
-    """Compiles with default flags. The arguments are `ShapeDtypeStruct`s on a `mesh`."""
+def compile_step(
+    step: Callable[..., Any], *args: Any, flags: dict[str, Any] | None = None, **jit_options: Any
+) -> jax.stages.Compiled:
+    """The arguments are `ShapeDtypeStruct`s on a `mesh`."""
     nvcc = importlib.util.find_spec("nvidia.cuda_nvcc").submodule_search_locations[0]
-    return jax.jit(step, **jit_options).lower(*args).compile({"xla_gpu_cuda_data_dir": nvcc})
+    flags = {"xla_gpu_cuda_data_dir": nvcc, **(flags or {})}
+    return jax.jit(step, **jit_options).lower(*args).compile(flags)

@@ -11,9 +11,9 @@ from flax import linen, nnx
 from optax.contrib import MuonDimensionNumbers
 
 import demo_optax as dx
+from benchmarks.quality import linen_models as models
 from demo_optax import _trees
 from demo_optax.optimizers._architecture import Reader
-from tests import linen_models as models
 from tests.helpers import assert_equal, random_tree
 
 KEY = jax.random.key(0)

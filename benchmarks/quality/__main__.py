@@ -1,13 +1,23 @@
 """Runs every quality experiment that has no result yet, then writes the tables and plots."""
 
 import argparse
+import json
 from pathlib import Path
 
 import jax
 from tqdm import tqdm
 
 from benchmarks import measure
-from benchmarks.quality import experiments, local, local_report, plots, report, store, workload
+from benchmarks.quality import (
+    experiments,
+    local,
+    local_report,
+    plots,
+    report,
+    store,
+    traffic,
+    workload,
+)
 
 
 def main() -> None:
@@ -30,6 +40,9 @@ def main() -> None:
         for run in tqdm(missing.values()):
             store.append(path, run, *workload.train(run, args.text))
 
+    sizes = args.out / "quality_bytes.json"
+    if sizes.exists():
+        traffic.KNOWN.update(json.loads(sizes.read_text()))
     tables = local_report.tables(results) | report.tables(results)
     text = "".join(f"\n## {title}\n\n{measure.table(rows)}\n" for title, rows in tables.items())
     (args.out / "quality.md").write_text(report.HEADING + text, encoding="utf-8")
@@ -37,6 +50,10 @@ def main() -> None:
     plots.frontier(results).savefig(args.out / "frontier.png", dpi=100)
     plots.demo_ablations(results).savefig(args.out / "demo_ablations.png", dpi=100)
     plots.onebit_family(results).savefig(args.out / "onebit_family.png", dpi=100)
+    lines = (
+        f" {json.dumps(key)}: {json.dumps(item)}" for key, item in sorted(traffic.KNOWN.items())
+    )
+    sizes.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     print(f"The tables and plots are in {args.out}.")
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from benchmarks.quality import linen_models
 from benchmarks.quality.experiments import (
     ADAMW,
     RECIPE_SETTINGS,
@@ -66,6 +67,21 @@ LARGER = tuple(
 )
 
 
+def in_linen(model: str, optimizer: str, rate: float, **settings: Any) -> Run:
+    return dataclasses.replace(mini(optimizer, rate, **settings), linen=model)
+
+
+# Ours, and AdamW with both of its good momenta, each as the first guess of a rate search.
+SCANNED = (
+    [in_linen("scanned transformer", "local_demo", 0.016)],
+    [in_linen("scanned transformer", "adamw", 0.006, b1=b1, b2=0.999) for b1 in (0.7, 0.9)],
+)
+BY_HAND = {
+    model: (in_linen(model, "local_demo", 0.016), in_linen(model, "local_demo_by_hand", 0.016))
+    for model in linen_models.MODELS
+}
+
+
 def claims(results: Results) -> dict[str, tuple[Run, Run]]:
     """Each is a run of ours, and the baseline that it is held against."""
     python = [dataclasses.replace(run, data="python") for run in (DEFAULTS, ADAMW)]
@@ -83,6 +99,7 @@ def claims(results: Results) -> dict[str, tuple[Run, Run]]:
             f"mini, {n} workers": (tuned(ours, results), tuned(adamw, results))
             for n, (ours, adamw) in WORKERS.items()
         },
+        "mini, scanned in Linen": (best(SCANNED[0], results), best(SCANNED[1], results)),
     }
 
 
@@ -127,7 +144,8 @@ def all_runs(results: Results) -> list[Run]:
     """Every run that is known to be needed. Finishing them may show that more are."""
     points = [run for points in FRONTIER.values() for point in points for run in point]
     guesses = [*points, *ABLATIONS.values(), *(run for pair in WORKERS.values() for run in pair)]
-    runs = [*SITES_SEARCH, *TINY_BATCHES]
+    guesses += [*SCANNED[0], *SCANNED[1]]
+    runs = [*SITES_SEARCH, *TINY_BATCHES, *(run for pair in BY_HAND.values() for run in pair)]
     runs += [run for guess in guesses for run in rate_search(guess, results)]
     if any(run.key not in results for run in runs):
         return runs

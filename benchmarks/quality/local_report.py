@@ -13,9 +13,12 @@ def claim(name: str, ours: Run, baseline: Run, seeds: tuple[int, ...], results: 
         np.array([loss(run, results) for run in local.on_seeds(side, seeds)])
         for side in (ours, baseline)
     )
+    cost = traffic.cost(ours)
     return {
         "run": name,
+        "parameters": cost.dense // 2,
         "× less than bfloat16": traffic.compiled_saving(ours),
+        "× less download": cost.dense_download / cost.download,
         "loss": f"{own.mean():.3f}",
         "against": {"adamw": "AdamW", "muon": "Muon", "local_demo": "defaults"}[baseline.optimizer],
         "its loss": f"{other.mean():.3f}",
@@ -54,6 +57,14 @@ def tables(results: Results) -> dict[str, list[Row]]:
         ],
         "Mini workload: `local_demo` without each of its parts": [
             report.row(name, tuned(run, results), results) for name, run in local.ABLATIONS.items()
+        ],
+        "Mini workload: dimensions that are read from Linen models, and written by hand": [
+            {"model": name}
+            | {
+                side: f"{loss(run, results):.3f}"
+                for side, run in zip(("read", "by hand"), pair, strict=True)
+            }
+            for name, pair in local.BY_HAND.items()
         ],
         "Mini workload: 16 workers of 2 sequences": report.search(local.TINY_BATCHES, results),
         "The search for rare and late exchanges": report.search(local.SITES_SEARCH, results),

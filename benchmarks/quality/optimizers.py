@@ -9,7 +9,7 @@ import jax
 import optax
 
 import demo_optax as dx
-from benchmarks.quality import baselines
+from benchmarks.quality import baselines, linen_models
 from demo_optax.optimizers.local_steps import LocalSteps
 
 AXIS = "dp"
@@ -106,6 +106,9 @@ OPTIMIZERS: dict[str, Callable[..., Transformation]] = {
     "onebit_lamb": functools.partial(compressed, dx.onebit_lamb, b2=B2),
     "zero_one_adam": functools.partial(compressed, dx.zero_one_adam, b2=B2),
     "local_demo": local_demo,
+    "local_demo_by_hand": functools.partial(
+        local_demo, muon_weight_dimension_numbers=linen_models.by_hand
+    ),
     "local_demo_largest": local_demo_largest,
     "diloco": functools.partial(local, INNER_ADAMW),
     "muloco": functools.partial(local, functools.partial(MUON, beta=0.8)),

@@ -8,7 +8,11 @@ from benchmarks.quality.experiments import PAPERS, SMALL_WORKLOAD, Results, loss
 from benchmarks.quality.store import METRIC_STRIDE
 from benchmarks.quality.workload import Run
 
-HEADLINE = ("AdamW", "Muon, dense", "1-bit Adam", "0/1 Adam", "DeMo, defaults", "DeMo, recipe")
+HEADLINE = {
+    **{name: SMALL_WORKLOAD[name] for name in ("AdamW", "Muon, dense")},
+    "local_demo": local.DEFAULTS,
+    "local_demo as on sites": local.variant(**local.SITES),
+}
 DEMO_PANELS = 6
 
 
@@ -20,13 +24,14 @@ def smoothed(run: Run, results: Results, window: int = 20) -> tuple[np.ndarray, 
 def loss_against_bytes(results: Results) -> Figure:
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    for name in HEADLINE:
-        run = SMALL_WORKLOAD[name]
+    for name, searched in HEADLINE.items():
+        runs = local.on_seeds(searched)
+        run, final = runs[0], np.mean([loss(run, results) for run in runs])
         steps, losses = smoothed(run, results)
         megabytes = np.cumsum(traffic.uploads(run, results))[steps - 1] / 1e6
-        axes.semilogx(megabytes, losses, label=f"{name} ({loss(run, results):.2f})")
+        axes.semilogx(megabytes, losses, label=f"{name} ({final:.2f})")
     axes.set(xlabel="megabytes uploaded by each worker", ylabel="training loss", ylim=(1.45, 2.8))
-    figure.legend(title="(final validation loss)", loc="outside right center", frameon=False)
+    figure.legend(title="(validation loss, 3 seeds)", loc="outside right center", frameon=False)
     return figure
 
 

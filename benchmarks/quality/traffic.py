@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import json
+import hashlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx
 
 import demo_optax as dx
 from benchmarks import shapes
@@ -18,48 +18,57 @@ from benchmarks.quality.workload import Run
 DENSE = ("adamw", "lamb", "muon")
 
 
+# Tracing and compiling every configuration takes minutes, so the command keeps these in a file.
+KNOWN: dict[str, Any] = {}
+
+
 class Cost(NamedTuple):
-    """One worker's bytes in a mean step, and those of a bfloat16 gradient."""
+    """One worker's bytes in a mean step, a bfloat16 all-reduce's, and two kinds of step's."""
 
     upload: float
     download: float
     dense: int
+    dense_download: int
+    warm_up: int
+    exchange: int
 
 
-def _key(run: Run) -> str:
-    return dataclasses.replace(run, rate=0.0, seed=0).key
+def _kept(fn: Callable[[Run], Any]) -> Callable[[Run], Any]:
+    @functools.wraps(fn)
+    def look_up(run: Run) -> Any:
+        same_bytes = dataclasses.replace(run, rate=0.0, seed=0)
+        key = f"{fn.__name__} {hashlib.sha256(same_bytes.key.encode()).hexdigest()[:12]}"
+        if key not in KNOWN:
+            KNOWN[key] = fn(run)
+        return KNOWN[key]
+
+    return look_up
 
 
-@functools.cache
-def _plan(key: str) -> tuple[Any, Any, dx.Plan]:
-    run = Run(**json.loads(key))
-    params, tx = nnx.state(nnx.eval_shape(run.model)), run.transformation(0.01)
-    return tx, params, dx.plan(tx, params, AXIS, run.workers)
+def _abstract(run: Run) -> tuple[Any, Any]:
+    return run.transformation(0.01), jax.eval_shape(lambda: run.model()[1])
+
+
+@_kept
+def _planned(run: Run) -> list[float]:
+    plan = dx.plan(*_abstract(run), AXIS, run.workers)
+    dense = [plan.dense_upload, plan.dense_download]
+    own = dense if run.optimizer in DENSE else [plan.upload_per_step, plan.download_per_step]
+    warms_up = any(path.endswith("dense") for path in plan.traffic.branches)
+    return [*own, *dense, warms_up and plan.traffic.select(branch="dense").bytes, plan.upload]
 
 
 def cost(run: Run) -> Cost:
-    *_, plan = _plan(_key(run))
-    if run.optimizer in DENSE:
-        return Cost(plan.dense_upload, plan.dense_download, plan.dense_upload)
-    return Cost(plan.upload_per_step, plan.download_per_step, plan.dense_upload)
+    return Cost(*_planned(run))
 
 
-@functools.cache
-def _compiled(key: str) -> dx.Traffic:
-    tx, params, _ = _plan(key)
-    mesh = jax.make_mesh((2,), (AXIS,))
-    tx = dx.distribute(tx, mesh, AXIS)
-    return dx.traffic(
-        jax.jit(tx.update).lower(*shapes.update_arguments(tx, params, mesh)).compile()
-    )
-
-
+@_kept
 def compiled_saving(run: Run) -> float:
     """For `local_demo`, from the collectives of its compiled update, over a round."""
-    found, every = (
-        _compiled(_key(dataclasses.replace(run, workers=4))),
-        run.settings.get("every", 4),
-    )
+    (tx, params), mesh = _abstract(run), jax.make_mesh((2,), (AXIS,))
+    tx, every = dx.distribute(tx, mesh, AXIS), run.settings.get("every", 4)
+    step = jax.jit(tx.update).lower(*shapes.update_arguments(tx, params, mesh)).compile()
+    found = dx.traffic(step)
     sent = (every - 1) * found.select(branch="local").bytes + found.select(branch="sync").bytes
     return every * cost(run).dense / sent
 
@@ -69,8 +78,7 @@ def uploads(run: Run, results: Results) -> np.ndarray:
     phases = results[run.key]["curves"].get("onebit/phase")
     if phases is None:
         return np.full(run.steps, cost(run).upload)
-    *_, plan = _plan(_key(run))
-    return np.take([plan.traffic.select(branch="dense").bytes, plan.upload, 0], np.int64(phases))
+    return np.take([cost(run).warm_up, cost(run).exchange, 0], np.int64(phases))
 
 
 def saving(run: Run, results: Results) -> float:

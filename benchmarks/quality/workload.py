@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from flax import nnx
 from jax import lax
 
 import demo_optax as dx
+from benchmarks.quality import linen_models
 from benchmarks.quality.optimizers import AXIS, OPTIMIZERS
 from examples.lm import text
 from examples.lm.model import LanguageModel
@@ -25,7 +27,10 @@ VALIDATION_BATCHES, VALIDATION_BATCH = 54, 32
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Everything that decides a result. `data` is "bytes", "words" or "python"."""
+    """Everything that decides a result. `data` is "bytes", "words" or "python".
+
+    `linen` names one of the Linen models, to train in place of the example's.
+    """
 
     optimizer: str
     rate: float
@@ -37,6 +42,7 @@ class Run:
     width: int = 128
     data: str = "bytes"
     layers: int = 2
+    linen: str | None = None
 
     @property
     def key(self) -> str:
@@ -46,11 +52,17 @@ class Run:
         shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, self.steps // 20, self.steps, 0.1)
         return OPTIMIZERS[self.optimizer](lambda step: peak * shape(step), **self.settings)
 
-    def model(self) -> LanguageModel:
+    def model(self) -> tuple[Callable[[Any, jax.Array], jax.Array], Any]:
+        """The loss function, and the first weights."""
         vocabulary = {"bytes": 128, "python": 256, "words": WORDS}[self.data]
-        rngs = nnx.Rngs(self.seed)
+        if self.linen:
+            module = linen_models.MODELS[self.linen](vocabulary, self.width)
+            batch = np.zeros((1, CONTEXT + 1), np.int32)
+            return module.apply, module.init(jax.random.key(self.seed), batch)
         sizes = {"context": CONTEXT, "width": self.width, "layers": self.layers}
-        return LanguageModel(vocabulary=vocabulary, **sizes, rngs=rngs)
+        model = LanguageModel(vocabulary=vocabulary, **sizes, rngs=nnx.Rngs(self.seed))
+        graph, params = nnx.split(model)
+        return lambda params, batch: nnx.merge(graph, params).loss(batch), params
 
 
 def tokens(data: str, path: Path) -> np.ndarray:
@@ -67,15 +79,15 @@ def tokens(data: str, path: Path) -> np.ndarray:
 
 def train(run: Run, path: Path) -> tuple[float, dict[str, np.ndarray]]:
     """The final validation loss, and the training loss and `metrics` of each step."""
+    loss, params = run.model()
     training, validation = text.split(tokens(run.data, path), CONTEXT)
+    params, history = fit(run, loss, params, training)
+    return validate(loss, params, validation), history
+
+
+def fit(run: Run, loss: Callable[..., jax.Array], params: Any, training: np.ndarray) -> Any:
     batches = [text.batch(training, run.batch, CONTEXT, run.seed, i) for i in range(run.steps)]
     batches = np.reshape(batches, (run.steps, run.workers, -1, CONTEXT + 1))
-    held_out = text.evenly_spaced(validation, VALIDATION_BATCHES * VALIDATION_BATCH, CONTEXT)
-    graph, params = nnx.split(run.model())
-
-    def loss(params: Any, batch: jax.Array) -> jax.Array:
-        return nnx.merge(graph, params).loss(batch)
-
     # One worker after another fits the CPU's cache better.
     value_and_grad = jax.custom_batching.sequential_vmap(jax.value_and_grad(loss))
 
@@ -95,6 +107,10 @@ def train(run: Run, path: Path) -> tuple[float, dict[str, np.ndarray]]:
 
     everyone = jax.jit(jax.vmap(worker, (None, 1, None), None, axis_name=AXIS))
     params, history = everyone(params, batches, run.rate)
+    return params, jax.tree.map(np.asarray, history)
+
+
+def validate(loss: Callable[..., jax.Array], params: Any, validation: np.ndarray) -> float:
+    held_out = text.evenly_spaced(validation, VALIDATION_BATCHES * VALIDATION_BATCH, CONTEXT)
     evaluate = jax.jit(loss)
-    losses = [evaluate(params, batch) for batch in np.split(held_out, VALIDATION_BATCHES)]
-    return float(np.mean(losses)), jax.tree.map(np.asarray, history)
+    return float(np.mean([evaluate(params, x) for x in np.split(held_out, VALIDATION_BATCHES)]))

@@ -4,7 +4,7 @@ Call them inside `shard_map` on local shards, like `lax.psum`. They change the o
 not its result or its bytes. See Wang et al., Domino, https://arxiv.org/abs/2409.15241
 """
 
-from demo_optax.domino._pipeline import Sublayer, pipeline
+from demo_optax.domino._pipeline import Sublayer, pipeline, scan_pipeline
 from demo_optax.domino._ring import all_gather_matmul, matmul_reduce_scatter
 from demo_optax.domino._tiled import column_parallel_matmul, row_parallel_matmul
 
@@ -14,5 +14,6 @@ __all__ = [
     "all_gather_matmul",
     "matmul_reduce_scatter",
     "pipeline",
+    "scan_pipeline",
     "Sublayer",
 ]

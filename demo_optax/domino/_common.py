@@ -39,6 +39,15 @@ def fence(tree: Any, after: Any = ()) -> Any:
     return _trees.refill(tree, [floats.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
+def fence_pair(tree: Any, other: Any) -> tuple[Any, Any]:
+    """`fence` on both. Where that would change a type, as on JAX 0.10, it only waits for `other`."""
+    floats = lax.stop_gradient(list(filter(is_float, jax.tree.leaves((tree, other)))))
+    through = lax.optimization_barrier(floats)
+    if list(map(_compat.varying_axes, floats)) == list(map(_compat.varying_axes, through)):
+        return fence((tree, other))
+    return fence(tree, after=other), other
+
+
 def vary_together(x: jax.Array, w: jax.Array, *axis_names: str) -> tuple[jax.Array, jax.Array]:
     """Casts once, before tiling: each cast is an all-reduce in the backward pass."""
     axes = _compat.varying_axes(x) | _compat.varying_axes(w) | set(axis_names)

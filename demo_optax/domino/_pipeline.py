@@ -1,5 +1,9 @@
 """Domino proper: micro-batches that stay apart through all layers."""
 
+import dataclasses
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from demo_optax import _axis
+from demo_optax import _axis, _checks, _compat
 from demo_optax.domino import _common
 
 
@@ -16,13 +20,19 @@ class Sublayer(NamedTuple):
 
     Attributes:
         before: Replicated work on the input, such as the norm.
-        local: This device's work, up to the unreduced output.
+        local: This device's work, up to the unreduced output. It may be a pair of functions that
+            are applied in turn, each with a matmul. Give one in a scan or for sequence parallelism:
+            the first then hides the reduction, and the second the all-gather.
         after: From the input and the reduced output to the next input: bias, dropout, residual.
     """
 
     before: Callable[[Any], Any]
-    local: Callable[[Any], Any]
+    local: Callable[[Any], Any] | tuple[Callable[[Any], Any], Callable[[Any], Any]]
     after: Callable[[Any, Any], Any]
+
+
+def _compute(layer: Sublayer, inputs: Any) -> Any:
+    return layer.local(inputs) if callable(layer.local) else layer.local[1](layer.local[0](inputs))
 
 
 def _split(x: Any, micro_batches: int) -> list[Any]:
@@ -40,56 +50,202 @@ def _join(*parts: jax.Array) -> jax.Array:
     return jnp.stack(parts, axis=1).reshape(-1, *parts[0].shape[1:])
 
 
+class _Lanes(NamedTuple):
+    """Between two slots: the micro-batches, the next one's input and the last one's output."""
+
+    tiles: list[Any]
+    inputs: Any
+    partial: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Schedule:
+    axis_name: str
+    sequence_axis: int | None
+
+    def check(self, x: Any) -> None:
+        _axis.size(self.axis_name)
+        floats = list(filter(_common.is_float, jax.tree.leaves(x)))
+        if self.sequence_axis is not None:
+            _checks.integer("sequence_axis", self.sequence_axis, why=": axis 0 is the batch")
+            if not floats or any(leaf.ndim <= self.sequence_axis for leaf in floats):
+                raise ValueError(
+                    f"sequence_axis={self.sequence_axis} must be an axis of each float array of x, "
+                    f"whose local shapes are {[leaf.shape for leaf in floats]}."
+                )
+        elif floats and all(map(self._varies, floats)):
+            raise self._sharded()
+
+    def _varies(self, leaf: jax.Array) -> bool:
+        return self.axis_name in _compat.varying_axes(leaf)
+
+    def _sharded(self) -> ValueError:
+        return ValueError(
+            f"x differs between the devices of {self.axis_name!r}, so the all-reduce would sum "
+            "different tokens. If it is sharded along the sequence, pass sequence_axis. Otherwise "
+            "replicate it, as lax.all_gather(..., to='invarying') does."
+        )
+
+    def enter(self, layer: Sublayer, tile: Any) -> Any:
+        return self._spread(layer.before(tile))
+
+    def _spread(self, tree: Any) -> Any:
+        def gather(leaf: jax.Array) -> jax.Array:
+            if self.sequence_axis is None or not _common.is_float(leaf):
+                return leaf
+            return lax.all_gather(leaf, self.axis_name, axis=self.sequence_axis, tiled=True)
+
+        # This cast is the backward pass's all-reduce, so it belongs beside the forward one.
+        return _axis.vary(jax.tree.map(gather, tree), self.axis_name)
+
+    def _reduce(self, tile: Any, partial: Any) -> Any:
+        if self.sequence_axis is not None:
+            scatter = {"scatter_dimension": self.sequence_axis, "tiled": True}
+            return lax.psum_scatter(partial, self.axis_name, **scatter)
+        shapes = [leaf.shape for leaf in jax.tree.leaves(partial)]
+        if any(self._varies(leaf) and leaf.shape in shapes for leaf in jax.tree.leaves(tile)):
+            raise self._sharded()
+        return lax.psum(partial, self.axis_name)
+
+    def leave(self, layer: Sublayer, tile: Any, partial: Any) -> Any:
+        return layer.after(tile, self._reduce(tile, partial))
+
+    def in_turn(self, layers: Sequence[Sublayer], x: Any) -> Any:
+        for layer in layers:
+            x = self.leave(layer, x, _compute(layer, self.enter(layer, x)))
+        return x
+
+    def advance(
+        self,
+        lanes: _Lanes,
+        previous: Sublayer | None,
+        layers: Sequence[Sublayer],
+        following: Sublayer | None,
+    ) -> _Lanes:
+        """While a slot computes, the one before it is reduced and the one after it is entered."""
+        tiles, (_, inputs, partial) = list(lanes.tiles), lanes
+        every = itertools.product((previous, *layers, following), range(len(tiles)))
+        slots: list[tuple[Any, int]] = list(every)[len(tiles) - 1 : 1 - len(tiles)]
+        for (earlier, i), (layer, _), (later, j) in zip(slots, slots[1:], slots[2:], strict=False):
+            first, second = (None, layer.local) if callable(layer.local) else layer.local
+            # A fence right after a collective keeps matmuls in its window. Halfway there is one
+            # for the forward pass's reduction, and one for the backward pass's.
+            halfway = _common.fence_pair if first else lambda *both: both
+            reduced = self._reduce(tiles[i], partial) if earlier else ()
+            inputs, reduced = halfway(first(inputs) if first else inputs, reduced)
+            if earlier:
+                tiles[i] = earlier.after(tiles[i], reduced)
+            inputs, ready = halfway(inputs, later.before(tiles[j]) if later else ())
+            finished = tiles[i] if earlier else ()
+            partial, inputs = _common.fence((second(inputs), self._spread(ready)), after=finished)
+        return _Lanes(tiles, inputs, partial)
+
+    def finish(self, lanes: _Lanes, last: Sublayer) -> Any:
+        *tiles, waiting = lanes.tiles
+        return jax.tree.map(_join, *tiles, self.leave(last, waiting, lanes.partial))
+
+
 def pipeline(
-    sublayers: Sequence[Sublayer | tuple[Callable[..., Any], ...]],
+    sublayers: Sequence[Sublayer | tuple[Any, ...]],
     x: Any,
     *,
     axis_name: str,
     micro_batches: int = 2,
+    sequence_axis: int | None = None,
 ) -> Any:
     """Applies the sublayers in turn, with each all-reduce behind another micro-batch's matmuls.
 
     Autodiff mirrors the pipeline, so the backward pass overlaps too. If the `shard_map` is also
     manual over a data axis, cast the weights to varying over it first: otherwise each micro-batch
-    reduces their gradients on its own.
+    reduces their gradients on its own. Under sequence parallelism, so cast the weights of `before`
+    and `after` over `axis_name`.
 
     Args:
         sublayers: `Sublayer`s, or tuples of their three functions. They must treat the examples
             independently.
-        x: The input, the same on all devices: an array, or a tree of arrays with the same leading
-            batch axis. Masks and per-example random keys travel in it.
+        x: The input: an array, or a tree of arrays with the same leading batch axis. Masks and
+            per-example random keys travel in it. Without `sequence_axis` it is the same on all
+            devices, which is checked wherever `check_vma` is on.
         axis_name: The tensor-parallel axis.
         micro_batches: Into how many parts the batch is cut. One is plain Megatron.
+        sequence_axis: For sequence parallelism, the axis along which the float arrays of `x` are
+            sharded. `before` and `after` then see this device's tokens, an all-gather follows
+            `before`, and a reduce-scatter replaces the all-reduce. Other arrays stay whole.
 
     Returns:
-        The last sublayer's output for the whole batch.
+        The last sublayer's output for the whole batch, sharded as `x` is.
     """
-    _axis.size(axis_name)
-    layers = [Sublayer(*sublayer) for sublayer in sublayers]
+    schedule = _Schedule(axis_name, sequence_axis)
+    schedule.check(x)
+    layers, tiles = [Sublayer(*sublayer) for sublayer in sublayers], _split(x, micro_batches)
+    if micro_batches == 1 or not layers:
+        return schedule.in_turn(layers, x)
+    lanes = _Lanes(tiles, schedule.enter(layers[0], tiles[0]), None)
+    return schedule.finish(schedule.advance(lanes, None, layers, None), layers[-1])
+
+
+def scan_pipeline(
+    sublayers: Callable[[Any], Sequence[Sublayer | tuple[Any, ...]]],
+    weights: Any,
+    x: Any,
+    *,
+    axis_name: str,
+    micro_batches: int = 2,
+    sequence_axis: int | None = None,
+    remat: bool = False,
+) -> Any:
+    """`pipeline` for a stack of equal layers, as one loop whose compile time ignores the depth.
+
+    A `pipeline` inside `lax.scan` would wait at the end of every layer. Here the last micro-batch's
+    reduction runs behind the next layer. The loop's ends send one micro-batch in vain.
+
+    Args:
+        sublayers: A function from one layer's weights to its sublayers.
+        weights: A tree of arrays whose leading axis runs over the layers.
+        x: As in `pipeline`, like the other arguments.
+        remat: Whether the backward pass computes each of a sublayer's functions again, to save
+            memory. It repeats no collective.
+
+    Returns:
+        The last layer's output.
+    """
+    schedule = _Schedule(axis_name, sequence_axis)
+    schedule.check(x)
+    depths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(weights)}
+    if len(depths) != 1 or depths & {(), (0,)}:
+        raise ValueError(
+            f"weights has leaves of shapes {jax.tree.map(jnp.shape, weights)}. Give each the same "
+            "leading axis, over one or more layers."
+        )
     tiles = _split(x, micro_batches)
 
-    def enter(layer: Sublayer, tile: Any) -> Any:
-        # This cast is the backward pass's all-reduce, so it belongs beside the forward one.
-        return _axis.vary(layer.before(tile), axis_name)
+    def layer(weights: Any) -> list[Sublayer]:
+        keep = functools.partial(jax.checkpoint, prevent_cse=False) if remat else lambda fn: fn
+        return [Sublayer(*jax.tree.map(keep, tuple(sublayer))) for sublayer in sublayers(weights)]
 
-    if micro_batches == 1 or not layers:
-        for layer in layers:
-            x = layer.after(x, lax.psum(layer.local(enter(layer, x)), axis_name))
-        return x
+    def scan(body: Callable[[Any, Any], Any], carry: Any, inputs: Any) -> Any:
+        return lax.scan(lambda *args: (body(*args), None), carry, inputs)[0]
 
-    def finish(slot: int, partial: Any) -> Any:
-        depth, i = divmod(slot, micro_batches)
-        tiles[i] = layers[depth].after(tiles[i], lax.psum(partial, axis_name))
-        return tiles[i]
+    if micro_batches == 1:
+        return scan(lambda x, weights: schedule.in_turn(layer(weights), x), x, weights)
 
-    # Slot s is micro-batch s % n of sublayer s // n. While it computes, slot s - 1 communicates.
-    slots = len(layers) * micro_batches
-    inputs, partial = enter(layers[0], tiles[0]), None
-    for slot in range(slots):
-        finished = finish(slot - 1, partial) if slot else ()
-        partial = layers[slot // micro_batches].local(inputs)
-        depth, i = divmod(slot + 1, micro_batches)
-        inputs = enter(layers[depth], tiles[i]) if slot + 1 < slots else ()
-        partial, inputs = _common.fence((partial, inputs), after=finished)
-    finish(slots - 1, partial)
-    return jax.tree.map(_join, *tiles)
+    def body(lanes: _Lanes, inputs: Any) -> _Lanes:
+        is_first, before, own, after = inputs
+        previous = layer(before)[-1]
+
+        def unless_first(tile: Any, reduced: Any) -> Any:
+            pick = functools.partial(lax.select, is_first)
+            return jax.tree.map(pick, tile, previous.after(tile, reduced))
+
+        neighbour = previous._replace(after=unless_first)
+        return schedule.advance(lanes, neighbour, layer(own), layer(after)[0])
+
+    first, last = (layer(jax.tree.map(operator.itemgetter(i), weights))[i] for i in (0, -1))
+    nothing = jax.tree.map(jnp.zeros_like, _compute(last, schedule.enter(last, tiles[-1])))
+    # Of its neighbours a layer reads only what `before` and `after` do, and XLA drops the rest.
+    before, after = (
+        jax.tree.map(functools.partial(jnp.roll, shift=shift, axis=0), weights) for shift in (1, -1)
+    )
+    inputs = (jnp.arange(*depths.pop()) == 0, before, weights, after)
+    lanes = scan(body, _Lanes(tiles, schedule.enter(first, tiles[0]), nothing), inputs)
+    return schedule.finish(lanes, last)

@@ -68,7 +68,7 @@ class ColumnParallelLinear(_Linear):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return _sharded.run(
-            type(self)._on_device, self, x, axis_name=self.axis_name, split_output=True
+            type(self)._on_device, self, x, axis_name=self.axis_name, split_output=-1
         )
 
     def _on_device(self, x: jax.Array) -> jax.Array:
@@ -102,12 +102,12 @@ class RowParallelLinear(_Linear):
         _checks.size("row_tiles", row_tiles)
         _checks.size("column_tiles", column_tiles)
         kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
-        super().__init__(kernel, P(axis_name, None), P() if use_bias else None, axis_name)
+        super().__init__(kernel, P(axis_name, None), P(None) if use_bias else None, axis_name)
         self.row_tiles, self.column_tiles = row_tiles, column_tiles
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return _sharded.run(
-            type(self)._on_device, self, x, axis_name=self.axis_name, split_input=True
+            type(self)._on_device, self, x, axis_name=self.axis_name, split_input=-1
         )
 
     def _on_device(self, x: jax.Array) -> jax.Array:

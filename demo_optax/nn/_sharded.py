@@ -29,16 +29,24 @@ def check_divides(name: str, size: int, axis_name: str) -> None:
         )
 
 
+def check_batch(x: jax.Array, tiles: int) -> None:
+    if x.ndim < 2 or len(x) % tiles:
+        raise ValueError(
+            f"x has shape {x.shape}, whose leading batch axis tiles={tiles} must divide. Change "
+            "the batch size or the tile count."
+        )
+
+
 def run(
     fn: Callable[..., jax.Array],
     module: nnx.Module,
     x: jax.Array,
     *shared: Any,
     axis_name: str,
-    split_input: bool = False,
-    split_output: bool = False,
+    split_input: int | None = None,
+    split_output: int | None = None,
 ) -> jax.Array:
-    """`fn(module, x, *shared)` on each device. The flags say whether the features are sharded.
+    """`fn(module, x, *shared)` on each device. The splits say which axis is sharded, if any.
 
     `fn` must be the same function at each call, or each call compiles again.
     """
@@ -52,8 +60,8 @@ def _run(
     fn: Callable[..., jax.Array],
     graph: nnx.GraphDef[Any],
     axis_name: str,
-    split_input: bool,
-    split_output: bool,
+    split_input: int | None,
+    split_output: int | None,
     state: nnx.State[Any, Any],
     x: jax.Array,
     shared: Any,
@@ -62,7 +70,12 @@ def _run(
     specs = jax.tree.leaves(nnx.get_partition_spec(state))
     trivial = [name for name, size in mesh.shape.items() if size == 1]
     trivial = [name for name in trivial if not _axis.is_manual(name)]
-    leading = [None] * (x.ndim - 1)
+
+    def spec(split: int | None, others: _shards.DimAxes = ((),) * x.ndim) -> P:
+        axes = list(others)
+        if split is not None:
+            axes[split] += (axis_name,)
+        return _shards.spec(tuple(axes))
 
     def on_device(leaves: list[jax.Array], *inputs: Any) -> jax.Array:
         return fn(nnx.merge(graph, _trees.refill(state, leaves)), *inputs)
@@ -70,13 +83,13 @@ def _run(
     def on_mesh(leaves: list[jax.Array], x: jax.Array, shared: Any) -> jax.Array:
         return jax.shard_map(
             on_device,
-            in_specs=(specs, P(*leading, axis_name if split_input else None), *[P()] * len(shared)),
-            out_specs=P(*leading, axis_name if split_output else None),
+            in_specs=(specs, spec(split_input), *[P()] * len(shared)),
+            out_specs=spec(split_output),
             axis_names={axis_name, *trivial},
         )(leaves, x, *shared)
 
     # A shard_map over some axes only needs jit, and gathers its operands over Explicit ones.
     batch_axes = _specs.keep(_specs.known_axes(x)[:-1], lambda name: name != axis_name)
-    out_spec = _shards.spec((*batch_axes, (axis_name,) if split_output else ()))
+    out_spec = spec(split_output, (*batch_axes, ()))
     mapped = _specs.as_auto(on_mesh, mesh, _specs.explicit_axes(mesh), out_spec)
     return mapped(jax.tree.leaves(state), x, shared)

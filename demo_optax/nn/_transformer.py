@@ -42,12 +42,7 @@ class _Pipelined(nnx.Module):
         return [_sublayer(self)]
 
     def _run(self, x: jax.Array, mask: jax.Array | None, key: jax.Array | None) -> jax.Array:
-        if x.ndim < 2 or len(x) % self.tiles:
-            raise ValueError(
-                f"x has shape {x.shape}, whose leading batch axis tiles={self.tiles} must "
-                "divide. Change the batch size or the tile count."
-            )
-
+        _sharded.check_batch(x, self.tiles)
         return _sharded.run(type(self)._on_device, self, x, mask, key, axis_name=self.axis_name)
 
     def _on_device(self, x: jax.Array, mask: Any, key: Any) -> jax.Array:
@@ -74,12 +69,12 @@ def _sublayer(layer: Any, norm: Any = None, number: int = 0) -> domino.Sublayer:
     return domino.Sublayer(before, layer._local, after)
 
 
-def _check_mask(x: jax.Array, mask: jax.Array | None, heads: int) -> jax.Array | None:
-    """Gives the mask a batch axis, to be cut with x."""
+def _masked(x: jax.Array, mask: jax.Array | None, heads: int) -> tuple[jax.Array, Any]:
+    """The input, and the mask with a batch axis, to be cut with it."""
     if x.ndim != 3:
         raise ValueError(f"x has shape {x.shape}, but attention needs (batch, tokens, features).")
     if mask is None:
-        return None
+        return x, None
     full = (len(x), heads, x.shape[1], x.shape[1])
     shape = (1,) * (4 - mask.ndim) + mask.shape
     if mask.ndim not in (2, 4) or any(a not in (1, b) for a, b in zip(shape, full, strict=True)):
@@ -87,7 +82,17 @@ def _check_mask(x: jax.Array, mask: jax.Array | None, heads: int) -> jax.Array |
             f"mask has shape {mask.shape}. Give it two or four axes that broadcast to {full}, "
             "which is (batch, heads, queries, keys)."
         )
-    return jnp.broadcast_to(mask.astype(bool), (len(x), *shape[1:]))
+    if mask.dtype != bool:
+        if isinstance(mask, jax.core.Tracer):
+            x = jnp.where(jnp.any(mask < 0), jnp.nan, x)
+        else:
+            with jax.ensure_compile_time_eval():
+                if jnp.any(mask < 0):
+                    raise ValueError(
+                        "mask has negative entries, as one that is added to the scores does. It "
+                        "must be true where attention is allowed: pass mask == 0."
+                    )
+    return x, jnp.broadcast_to(mask.astype(bool), (len(x), *shape[1:]))
 
 
 class MLP(_Pipelined):
@@ -141,8 +146,9 @@ class Attention(_Pipelined):
     """Multi-head self-attention with the heads sharded, and dropout on its weights and output.
 
     Call it as `attention(x, mask=None, key=None)` on (batch, tokens, features). The mask is true
-    where attention is allowed, and broadcasts to (batch, heads, queries, keys). The columns of
-    `qkv.kernel` are ordered by head, then query, key and value.
+    where attention is allowed, and broadcasts to (batch, heads, queries, keys). A query that may
+    see nothing gets zeros. An additive mask is refused, or gives NaN if it is traced. The columns
+    of `qkv.kernel` are ordered by head, then query, key and value.
 
     The arguments not listed here are those of `MLP`.
 
@@ -183,23 +189,28 @@ class Attention(_Pipelined):
         wide = jnp.promote_types(q.dtype, jnp.float32)
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=wide)
         scores *= self.head_size**-0.5
-        if self.is_causal:
-            scores = jnp.where(jnp.tri(tokens, dtype=bool)[None, None], scores, jnp.finfo(wide).min)
+        allowed = jnp.tri(tokens, dtype=bool)[None, None] if self.is_causal else None
         if batch.mask is not None:
             mask = batch.mask if batch.mask.shape[1] == 1 else batch.mask[:, heads]
-            scores = jnp.where(mask, scores, jnp.finfo(wide).min)
+            allowed = mask if allowed is None else mask & allowed
+        if allowed is not None:
+            scores = jnp.where(allowed, scores, jnp.finfo(wide).min)
+        shares = jax.nn.softmax(scores)
+        if batch.mask is not None:
+            # A padded query would otherwise see all keys alike, the later ones too.
+            shares = jnp.where(allowed, shares, 0)
 
         def drop(weights: jax.Array, head: jax.Array) -> jax.Array:
             return _dropout(weights, self.dropout_rate, _fold(batch.keys, head))
 
-        weights = jax.vmap(drop, (1, 0), 1)(jax.nn.softmax(scores).astype(v.dtype), heads)
+        weights = jax.vmap(drop, (1, 0), 1)(shares.astype(v.dtype), heads)
         mixed = jnp.einsum("bhqk,bkhd->bqhd", weights, v)
         return self.out._product(mixed.reshape(examples, tokens, -1))
 
     def __call__(
         self, x: jax.Array, *, mask: jax.Array | None = None, key: jax.Array | None = None
     ) -> jax.Array:
-        return self._run(x, _check_mask(x, mask, self.num_heads), key)
+        return self._run(*_masked(x, mask, self.num_heads), key)
 
 
 class Transformer(_Pipelined):
@@ -251,4 +262,4 @@ class Transformer(_Pipelined):
     def __call__(
         self, x: jax.Array, *, mask: jax.Array | None = None, key: jax.Array | None = None
     ) -> jax.Array:
-        return self._run(x, _check_mask(x, mask, self.num_heads), key)
+        return self._run(*_masked(x, mask, self.num_heads), key)

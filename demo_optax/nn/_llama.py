@@ -1,0 +1,252 @@
+"""A stack of Llama's blocks, as one scanned Domino pipeline."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from demo_optax import _axis, _checks, domino
+from demo_optax.nn import _sharded
+from demo_optax.nn._linear import KERNEL_INIT
+
+_NORMS = ("attention_norm", "mlp_norm")
+_JOINED = (("query", "key", "value"), ("gate", "up"))
+
+
+def causal_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment_ids: jax.Array | None,
+    *,
+    implementation: Literal["xla", "cudnn"] | None = None,
+) -> jax.Array:
+    """`Llama`'s default `attention_fn`, through `jax.nn.dot_product_attention`.
+
+    Args:
+        query: One device's (batch, tokens, heads, head size), rotated and not yet scaled.
+        key: The same, with fewer heads. Each serves a run of neighbouring query heads.
+        value: Shaped like `key`.
+        segment_ids: None, or (batch, tokens). A token sees only its own segment.
+        implementation: "cudnn" asks for that kernel, which stores no scores. It needs 16 bits.
+
+    Returns:
+        An array like `query`.
+    """
+    mask = None
+    if segment_ids is not None:
+        mask = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
+    return jax.nn.dot_product_attention(
+        query, key, value, mask=mask, is_causal=True, implementation=implementation
+    )
+
+
+class _Batch(NamedTuple):
+    x: jax.Array
+    positions: jax.Array
+    segment_ids: jax.Array | None
+
+
+def _wide(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+# Elementwise work is cheaper to repeat than to store for each layer.
+_unsaved = functools.partial(jax.checkpoint, prevent_cse=False)
+
+
+@_unsaved
+def _normed(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+    size = jax.lax.rsqrt(jnp.mean(_wide(x) ** 2, axis=-1, keepdims=True) + eps)
+    return (x * size * scale[None, None]).astype(x.dtype)
+
+
+@_unsaved
+def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
+
+
+@_unsaved
+def _rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
+    """Entry i of a head turns with entry i + size/2, as in Hugging Face's weights."""
+    a, b = jnp.split(_wide(x), 2, axis=-1)
+    frequencies = theta ** -(jnp.arange(a.shape[-1], dtype=a.dtype) / a.shape[-1])
+    angles = positions[:, :, None, None].astype(a.dtype) * frequencies[None, None, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+class Llama(nnx.Module):
+    """Pre-norm blocks with RMS norms, rotary positions, grouped-query attention and SwiGLU.
+
+    Call it as `llama(x, positions=None, segment_ids=None)` on (batch, tokens, features). The other
+    two are integers of shape (batch, tokens). With `segment_ids`, sequences may be packed into one
+    row. Embeddings, the last norm and the head are yours to add.
+
+    Its parameters have a leading axis over the layers. They are the scales `attention_norm` and
+    `mlp_norm`, and the (inputs, outputs) kernels `query`, `key`, `value`, `out`, `gate`, `up` and
+    `down`.
+
+    Args:
+        features: The size of the input's and the output's last axis.
+        hidden_features: The MLP's hidden size, over all devices.
+        num_heads: The number of query heads, over all devices.
+        num_layers: The number of blocks.
+        axis_name: The tensor-parallel mesh axis.
+        num_kv_heads: The number of key and value heads, by default `num_heads`. Each device needs
+            its own.
+        head_size: By default `features // num_heads`.
+        tiles: Into how many micro-batches the batch is cut. One is plain Megatron.
+        sequence_parallel: Whether the tokens are sharded between the sublayers, and in the output.
+        rope_theta: The base of the rotary positions' wavelengths.
+        norm_eps: What the norms add to the mean square.
+        attention_fn: A function with the arguments of `causal_attention`, such as your own kernel.
+        remat: Whether the backward pass computes the sublayers again, to save memory.
+        dtype: That of the matmuls, the collectives and the output. By default the input's.
+        param_dtype: The parameters' dtype.
+        kernel_init: The initializer of one layer's kernels.
+        rngs: The source of the initial weights.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        num_heads: int,
+        num_layers: int,
+        *,
+        axis_name: str,
+        num_kv_heads: int | None = None,
+        head_size: int | None = None,
+        tiles: int = 2,
+        sequence_parallel: bool = False,
+        rope_theta: float = 10_000.0,
+        norm_eps: float = 1e-5,
+        attention_fn: Callable[..., jax.Array] = causal_attention,
+        remat: bool = False,
+        dtype: jax.typing.DTypeLike | None = None,
+        param_dtype: jax.typing.DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer = KERNEL_INIT,
+        rngs: nnx.Rngs,
+    ) -> None:
+        kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        _sharded.check_divides("hidden_features", hidden_features, axis_name)
+        _sharded.check_divides("num_heads", num_heads, axis_name)
+        _sharded.check_divides("num_kv_heads", kv_heads, axis_name)
+        size = features // num_heads if head_size is None else head_size
+        for name, value in {"features": features, "num_layers": num_layers, "tiles": tiles}.items():
+            _checks.size(name, value)
+        _checks.size("head_size", size)
+        _checks.number("rope_theta", rope_theta, 0, ends="()")
+        _checks.number("norm_eps", norm_eps, 0, ends="()")
+        if num_heads % kv_heads:
+            raise ValueError(
+                f"num_heads={num_heads} must be a multiple of num_kv_heads={kv_heads}."
+            )
+        if size % 2:
+            raise ValueError(f"head_size={size} must be even, since its entries rotate in pairs.")
+        self.axis_name, self.tiles, self.sequence_parallel = axis_name, tiles, sequence_parallel
+        self.features, self.head_size, self.dtype, self.remat = features, size, dtype, remat
+        self.rope_theta, self.norm_eps, self.attention_fn = rope_theta, norm_eps, attention_fn
+
+        def kernel(*shape: int, spec: tuple[str | None, ...]) -> nnx.Param[jax.Array]:
+            keys = jax.random.split(rngs.params(), num_layers)
+            stack = jax.vmap(lambda key: kernel_init(key, shape, param_dtype))(keys)
+            return nnx.Param(stack, out_sharding=(None, *spec))
+
+        by_columns = functools.partial(kernel, features, spec=(None, axis_name))
+        by_rows = functools.partial(kernel, spec=(axis_name, None))
+        self.attention_norm, self.mlp_norm = (
+            nnx.Param(jnp.ones((num_layers, features), param_dtype), out_sharding=(None, None))
+            for _ in _NORMS
+        )
+        self.query, self.out = by_columns(num_heads * size), by_rows(num_heads * size, features)
+        self.key, self.value = by_columns(kv_heads * size), by_columns(kv_heads * size)
+        self.gate, self.up = by_columns(hidden_features), by_columns(hidden_features)
+        self.down = by_rows(hidden_features, features)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        *,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
+    ) -> jax.Array:
+        if x.ndim != 3 or x.shape[2] != self.features:
+            raise ValueError(
+                f"x has shape {x.shape}, but must be (batch, tokens, {self.features})."
+            )
+        _sharded.check_batch(x, self.tiles)
+        if self.sequence_parallel:
+            _sharded.check_divides("x.shape[1]", x.shape[1], self.axis_name)
+        for name, given in {"positions": positions, "segment_ids": segment_ids}.items():
+            if given is not None and (given.shape != x.shape[:2] or given.dtype.kind not in "iu"):
+                raise ValueError(
+                    f"{name} is {given.dtype}{list(given.shape)}, but must be integers of shape "
+                    f"{x.shape[:2]}, which is (batch, tokens)."
+                )
+        if positions is None:
+            positions = jnp.broadcast_to(jnp.arange(x.shape[1], dtype=jnp.int32), x.shape[:2])
+        split = 1 if self.sequence_parallel else None
+        return _sharded.run(
+            type(self)._on_device,
+            self,
+            x if self.dtype is None else x.astype(self.dtype),
+            positions,
+            segment_ids,
+            axis_name=self.axis_name,
+            split_input=split,
+            split_output=split,
+        )
+
+    def _weights(self, dtype: Any) -> dict[str, jax.Array]:
+        weights = nnx.to_pure_dict(nnx.state(self))
+        return {name: w if name in _NORMS else w.astype(dtype) for name, w in weights.items()}
+
+    def _on_device(self, x: jax.Array, positions: jax.Array, segment_ids: Any) -> jax.Array:
+        weights = self._weights(x.dtype)
+        # XLA would otherwise join the kernels that share an input again in each layer.
+        for names in _JOINED:
+            weights["_".join(names)] = jnp.concatenate([weights.pop(name) for name in names], -1)
+        if self.sequence_parallel:
+            # So that the norms' gradients are summed once, and not for each tile of each layer.
+            weights = _axis.vary(weights, self.axis_name)
+        return domino.scan_pipeline(
+            self._sublayers,
+            weights,
+            _Batch(x, positions, segment_ids),
+            axis_name=self.axis_name,
+            micro_batches=self.tiles,
+            sequence_axis=1 if self.sequence_parallel else None,
+            remat=self.remat,
+        ).x
+
+    def _sublayers(self, weights: dict[str, jax.Array]) -> list[domino.Sublayer]:
+        def norm(name: str, batch: _Batch) -> _Batch:
+            return batch._replace(x=_normed(batch.x, weights[name], self.norm_eps))
+
+        def attend(batch: _Batch) -> jax.Array:
+            x, positions, segment_ids = batch
+            queries = len(weights["out"])
+            keys = (weights["query_key_value"].shape[1] - queries) // 2
+            q, k, v = (
+                y.reshape(*x.shape[:2], -1, self.head_size)
+                for y in jnp.split(x @ weights["query_key_value"], [queries, queries + keys], -1)
+            )
+            q, k = (_rotate(part, positions, self.rope_theta) for part in (q, k))
+            return self.attention_fn(q, k, v, segment_ids).reshape(*x.shape[:2], -1)
+
+        def swiglu(batch: _Batch) -> jax.Array:
+            return _gated(*jnp.split(batch.x @ weights["gate_up"], 2, -1))
+
+        def add(batch: _Batch, y: jax.Array) -> _Batch:
+            return batch._replace(x=batch.x + y)
+
+        halves = [(attend, lambda x: x @ weights["out"]), (swiglu, lambda x: x @ weights["down"])]
+        return [
+            domino.Sublayer(functools.partial(norm, name), local, add)
+            for name, local in zip(_NORMS, halves, strict=True)
+        ]
