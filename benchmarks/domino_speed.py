@@ -1,4 +1,4 @@
-"""Times a transformer's `value_and_grad` on all devices: tiled, untiled and as XLA splits it."""
+"""Times Llama's `value_and_grad` on all devices: tiled, untiled and as XLA splits it."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from benchmarks import measure, profile
 from benchmarks.domino_model import VARIANTS, Workload
 
 CPU_DEVICES = 2
-CPU_WORKLOAD = Workload(width=256, heads=4, layers=2, tokens=64, dtype="float32")
+CPU_WORKLOAD = Workload(width=256, hidden=512, heads=4, layers=2, tokens=64, dtype="float32")
 
 
 def filled(abstract: Any) -> jax.Array:
@@ -23,10 +23,11 @@ def main() -> None:
     parser = measure.parser(__doc__, "domino_speed")
     parser.add_argument("--rounds", type=int, default=10)
     for field in dataclasses.fields(Workload):
-        parser.add_argument(f"--{field.name}", type=field.type, help=f"({field.default})")
+        kind = {"action": "store_true"} if field.type is bool else {"type": field.type}
+        parser.add_argument(f"--{field.name.replace('_', '-')}", **kind, help=f"({field.default})")
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
-    workload = CPU_WORKLOAD if jax.default_backend() == "cpu" else Workload()
+    workload = CPU_WORKLOAD if jax.default_backend() == "cpu" else Workload(layers=4)
     given = {name: value for name in vars(workload) if (value := getattr(args, name))}
     workload = dataclasses.replace(workload, **given)
     mesh = jax.sharding.Mesh(jax.devices(), ("tp",))

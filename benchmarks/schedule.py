@@ -1,23 +1,52 @@
-"""Reads the programs that XLA compiles for H100s: Domino's overlap, and DeMo's sorts and memory."""
+"""Reads the programs that XLA compiles for GPUs: Domino's overlap and DeMo's kernels."""
 
+import dataclasses
 import re
+import time
+
+import jax
 
 import demo_optax as dx
 from benchmarks import h100, measure, shapes
 from benchmarks.domino_model import VARIANTS, Workload
 
+# 60% of the dense bfloat16 peak, and NVLink's bits a second each way, from NVIDIA's data sheets.
+CARDS = {
+    "h100": {"flops": 0.6 * 989e12, "bandwidth": 8 * 450e9, "latency": 10e-6},
+    "a100": {"flops": 0.6 * 312e12, "bandwidth": 8 * 300e9, "latency": 10e-6},
+}
+KINDS = {"tensor": Workload(remat=True), "sequence": Workload(remat=True, sequence_parallel=True)}
 
-def overlap(name: str, tiles: int | None, axis: str, **sizes: int) -> measure.Row:
-    step = h100.compile_step(*Workload().step(tiles, h100.mesh(**sizes)))
-    traffic = dx.traffic(step).select(axis=axis)
-    return {
-        "program": name,
-        "mesh": ", ".join(f"{axis}={size}" for axis, size in sizes.items()),
-        "axis": axis,
-        "collectives": len(traffic.collectives),
-        "MB": traffic.bytes / 1e6,
-        "% hidden": 100 * traffic.hidden_bytes / traffic.bytes,
-    }
+
+def traffic(workload: Workload, tiles: int | None, card: str) -> dx.Traffic:
+    step = workload.step(tiles, h100.mesh(card, hosts=1, tp=8))
+    return dx.traffic(h100.compile_step(*step, flags=h100.A100_FLAGS if card == "a100" else None))
+
+
+def overlap(card: str, kind: str) -> list[measure.Row]:
+    found = {name: traffic(KINDS[kind], tiles, card) for name, tiles in VARIANTS.items()}
+    times = {name: one.estimate(**CARDS[card]) for name, one in found.items()}
+    steps = {name: one.compute + one.exposed for name, one in times.items()}
+    return [
+        {
+            "card": card.upper(),
+            "parallelism": kind,
+            "program": name,
+            "GB received": one.received / 1e9,
+            "% hidden": 100 * one.hidden_bytes / one.bytes,
+            "matmuls, ms": 1000 * times[name].compute,
+            "exposed, ms": 1000 * times[name].exposed,
+            "× Megatron's speed": steps["Megatron"] / steps[name],
+        }
+        for name, one in found.items()
+    ]
+
+
+def compile_time(layers: int) -> measure.Row:
+    jax.clear_caches()
+    start = time.process_time()
+    traffic(dataclasses.replace(KINDS["tensor"], layers=layers), 2, "h100")
+    return {"layers": layers, "seconds": time.process_time() - start}
 
 
 def selection(top_k: int) -> measure.Row:
@@ -40,10 +69,12 @@ def main() -> None:
     args = parser.parse_args()
     if missing := h100.missing_packages():
         parser.error(f"the GPU compiler is absent: install {missing}, as docs/domino.md says")
-    domino = [overlap(name, tiles, "tp", tp=4) for name, tiles in VARIANTS.items()]
-    domino.append(overlap("Domino, 2 tiles", 2, "dp", dp=2, tp=4))
-    demo = [selection(top_k) for top_k in (8, 32)]
-    measure.record(args.out, {"Overlap": domino, "DeMo on OLMo-300M, 8 workers": demo})
+    tables = {
+        "Overlap": [row for card in CARDS for kind in KINDS for row in overlap(card, kind)],
+        "Compiling": [compile_time(layers) for layers in (4, 32)],
+        "DeMo on OLMo-300M, 8 workers": [selection(top_k) for top_k in (8, 32)],
+    }
+    measure.record(args.out, tables)
 
 
 if __name__ == "__main__":

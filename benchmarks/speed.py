@@ -6,14 +6,12 @@ import jax
 
 from benchmarks import measure, shapes, updates
 
-ROUND = 4  # local_demo's default
-
 
 def muon_rows(weights: list[Any], grads: Any, rounds: int) -> list[measure.Row]:
     ours = {name: updates.Update(tx, weights, grads) for name, tx in updates.MUON.items()}
-    whole_round = {"local_demo": lambda: [ours["local_demo"]() for _ in range(ROUND)][-1]}
+    whole_round = {"local_demo": lambda: [ours["local_demo"]() for _ in range(updates.ROUND)][-1]}
     times = measure.interleaved(ours | whole_round, rounds)
-    times["local_demo"] /= ROUND
+    times["local_demo"] /= updates.ROUND
     return [
         {"update": name, "ms": time, "× Muon": time / times["optax.contrib.muon"]}
         | ours[name].megabytes()

@@ -12,6 +12,7 @@ import demo_optax as dx
 
 RATE = 1e-3
 FOREVER = 10**6
+ROUND = 4  # local_demo's default
 
 DEMO = {f"DeMo, k={k}": dx.demo(RATE, top_k=k) for k in (8, 32)}
 RECIPE = {"DeMo, recipe": dx.demo(RATE, update_rule="local_muon", top_k=17, value_bits=1)}

@@ -96,8 +96,8 @@ def plan(
 def _times(plan: Plan, link: Link) -> Times:
     distributor, params, lasting = plan._source
     notes = leaves.notes(distributor, params).values()
-    rounds = {(facts.get("every"), facts.get("delay", 0)) for facts in notes}
-    every, delay = rounds.pop() if len(rounds) == 1 else (None, 0)
+    rounds = {(facts.get("every"), bool(facts.get("delay"))) for facts in notes}
+    every, delay = rounds.pop() if len(rounds) == 1 else (None, False)
     on_sites = every and link.on_sites(plan.upload_per_step * every, plan.workers, every, delay)
     on_mesh = link.on_mesh(lasting, delay)
     return Times(plan.upload_per_step, plan.download_per_step, on_mesh, on_sites)

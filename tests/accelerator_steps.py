@@ -12,6 +12,7 @@ from lm import cluster
 from lm.model import LanguageModel
 
 import demo_optax as dx
+from benchmarks.domino_model import Classic
 from benchmarks.shapes import on_mesh
 from demo_optax import domino
 
@@ -22,6 +23,9 @@ MATMULS = {
     "gather": (domino.all_gather_matmul, P("tp"), P(None, "tp"), P(None, "tp")),
     "scatter": (domino.matmul_reduce_scatter, P(None, "tp"), P("tp"), P("tp")),
 }
+
+
+classic = functools.partial(Classic, width=2048, hidden=8192, heads=16, tokens=512)
 
 
 def matmul(name, mesh, backward=False, **options):

@@ -78,6 +78,19 @@ def test_a_large_leaf_on_the_cpus_path_and_on_the_accelerators(path, monkeypatch
     assert {"cpu", "default"} in taken
 
 
+@pytest.mark.parametrize("average", ["senders", "workers"])
+def test_a_gpus_top_k_and_single_scatter(average, monkeypatch):
+    def on_a_gpu(*args, **branches):
+        return branches.get("cuda", branches["default"])(*args)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", on_a_gpu)
+    # The workers' gradients are alike, so that they send many of the same coefficients.
+    grads = gradients((96, 32), workers=4, steps=3)
+    grads, settings = grads + 2 * grads[:, :1], {"top_k": 15, "value_bits": 32, "average": average}
+    expected = reference.decoded_momenta(grads, (32, 32), **settings)
+    assert_close(decoded(grads, chunk_size=32, **settings)[0], expected)
+
+
 def test_identity_and_random_bases():
     def random(side, step):
         matrix = np.asarray(bases.random_orthogonal(side, 7, step), np.float64)

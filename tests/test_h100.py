@@ -1,13 +1,15 @@
 """The final XLA:GPU programs, compiled for H100s with default flags. No GPU is needed."""
 
+import dataclasses
+import re
+
 import jax
 import pytest
 
 import demo_optax as dx
-from benchmarks import h100, shapes
-from benchmarks.domino_model import Workload
+from benchmarks import h100, schedule, shapes
 from demo_optax.domino import _common
-from tests.accelerator_steps import OPTIMIZERS, matmul, training_step
+from tests.accelerator_steps import OPTIMIZERS, classic, matmul, training_step
 
 pytestmark = pytest.mark.skipif(
     bool(h100.missing_packages()),
@@ -52,8 +54,8 @@ def test_two_tiles_hide_one():
 
 
 def test_a_transformer_hides_most_bytes_and_sends_no_more():
-    tiled = traffic(*Workload(layers=4).step(2, h100.mesh(tp=4)))
-    megatron = traffic(*Workload(layers=1).step(1, h100.mesh(tp=4)))
+    tiled = traffic(*classic(layers=4).step(2, h100.mesh(tp=4)))
+    megatron = traffic(*classic(layers=1).step(1, h100.mesh(tp=4)))
     assert hidden_share(tiled) >= 0.85 > hidden_share(megatron)
     assert tiled.bytes == 4 * megatron.bytes
 
@@ -65,12 +67,12 @@ def test_the_same_checks_fail_without_the_barriers(monkeypatch, request):
     mesh = h100.mesh(tp=4)
     for name, options in (FOUR_TILES[i] for i in (0, 3, 4, 7)):
         assert hidden(*matmul(name, mesh, **options)) < 3
-    assert hidden_share(traffic(*Workload(layers=4).step(2, mesh))) < 0.85
+    assert hidden_share(traffic(*classic(layers=4).step(2, mesh))) < 0.85
 
 
 @pytest.mark.slow
 def test_xla_hides_the_data_parallel_all_reduce_but_for_its_last_part():
-    report = traffic(*Workload().step(2, h100.mesh(dp=2, tp=4)))
+    report = traffic(*classic(layers=4).step(2, h100.mesh(dp=2, tp=4)))
     assert hidden_share(report, "dp") > 0.7
     assert hidden_share(report) >= 0.85
 
@@ -115,3 +117,28 @@ def test_no_tensor_is_gathered_for_compression():
     tx = dx.distribute(OPTIMIZERS["demo"], mesh, "dp", param_specs=specs)
     args = shapes.update_arguments(tx, shapes.layer(), mesh, specs)
     assert traffic(tx.update, *args).select(axis="fsdp").bytes <= 64
+
+
+@pytest.mark.parametrize("kind", schedule.KINDS)
+@pytest.mark.parametrize("card, least", [("h100", 0.95), ("a100", 0.9)])
+def test_llama_7b_on_eight_cards(card, least, kind):
+    report = schedule.traffic(schedule.KINDS[kind], 2, card)
+    assert hidden_share(report) >= least
+    # The loop's ends add one micro-batch in each direction.
+    activations = 32 * 4 * 8 * 1024 * 4096 * 2
+    assert report.received == pytest.approx(2 * 7 / 8 * activations * 129 / 128, rel=0.01)
+
+
+def test_the_arithmetic_is_read_from_the_program():
+    workload = dataclasses.replace(schedule.KINDS["tensor"], remat=False)
+    report = schedule.traffic(workload, 1, "h100")
+    per_token = 4 * 4096**2 + 3 * 4096 * 11008 + 2 * 1024 * 4096
+    assert report.flops == pytest.approx(6 * 32 * 8 * 1024 * per_token / 8, rel=0.01)
+
+
+def test_demo_takes_the_gpus_top_k_kernel_and_one_scatter_for_all_workers():
+    mesh = h100.mesh(dp=8)
+    tx = dx.distribute(dx.demo(1e-3, top_k=8, axis_name="dp"), mesh, "dp")
+    args = shapes.update_arguments(tx, shapes.layer()[:1], mesh)
+    text = h100.compile_step(tx.update, *args).as_text()
+    assert "TopK" in text and not re.search(r" (sort|while)\(", text)

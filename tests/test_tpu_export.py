@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from benchmarks.domino_model import Workload
-from tests.accelerator_steps import OPTIMIZERS, matmul, training_step
+from tests.accelerator_steps import OPTIMIZERS, classic, matmul, training_step
 from tests.helpers import make_mesh
 
 
@@ -38,5 +38,14 @@ def test_each_hop_of_a_ring_is_fenced(name, each_hop):
 
 
 def test_each_sublayer_of_each_tile_is_fenced_forwards_and_backwards():
-    counts = [fences(*Workload(layers=n).step(2, make_mesh(tp=4))) for n in (1, 2)]
+    counts = [fences(*classic(layers=n).step(2, make_mesh(tp=4))) for n in (1, 2)]
     assert counts[1] - counts[0] == 2 * 2 * 2
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_a_deep_llama_is_the_program_of_a_shallow_one(sequence_parallel):
+    def lines(layers):
+        workload = Workload(layers=layers, sequence_parallel=sequence_parallel, remat=True)
+        return exported(*workload.step(2, make_mesh(tp=8))).count("stablehlo.")
+
+    assert lines(32) == lines(4) > 100

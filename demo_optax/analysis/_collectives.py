@@ -19,7 +19,11 @@ _KINDS = {
     "psum": "all-reduce",
     "pmax": "all-reduce",
     "pmin": "all-reduce",
+    "psum_invariant": "all-reduce",
+    "all_gather_invariant": "all-gather",
+    "pbroadcast": "collective-broadcast",
 }
+_SILENT = ("axis_index", "pvary")
 
 
 class Found(NamedTuple):
@@ -95,7 +99,12 @@ class Reader:
     ) -> Iterator[Found]:
         kind = _KINDS.get(equation.primitive.name)
         axes = equation.params.get("axes", equation.params.get("axis_name"))
-        if kind and self.axis_name in jax.tree.leaves(axes):
+        if self.axis_name in jax.tree.leaves(axes) and equation.primitive.name not in _SILENT:
+            if kind is None:
+                raise NotImplementedError(
+                    f"plan cannot tell what {equation.primitive.name} sends over "
+                    f"{self.axis_name!r}. Use demo_optax.traffic on the compiled step."
+                )
             devices = math.prod(self.inner_axes.values())
             operands = zip(equation.invars, given, strict=True)
             size = sum(size_in_bytes(x.aval) * devices // pieces for x, pieces in operands)

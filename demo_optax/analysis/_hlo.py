@@ -14,6 +14,14 @@ _CALLEES = re.compile(
     r"|branch_computations=\{(.*?)\}"
 )
 _NAME = re.compile(r"%([\w.-]+)")
+_COMMUNICATES = re.compile(r"replica_groups=|source_target_pairs=|_xla_megascale_transfer_type")
+
+
+def unreadable(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"traffic cannot tell what {what[:300]} sends, and so gives no total. Measure this step "
+        "with a profiler, and report it with your JAX version."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +41,21 @@ class Instruction:
         return _NAME.findall(" ".join(sum(_CALLEES.findall(self.attributes), ())))
 
     @property
+    def trips(self) -> int:
+        """How often it runs its callees. A loop of unknown length counts once."""
+        return int(self.attribute(r'"known_trip_count":\{"n":"(\d+)"') or 1)
+
+    @property
+    def shape(self) -> list[int]:
+        """That of its first result."""
+        return integers(_ARRAY.findall(self.type)[0][1])
+
+    @property
     def bytes(self) -> int:
         bits = 0
         for dtype, dims in _ARRAY.findall(self.type):
             width = re.search(r"\d+", dtype)
-            bits += (int(width[0]) if width else 8) * math.prod(_integers(dims))
+            bits += (int(width[0]) if width else 8) * math.prod(integers(dims))
         return bits // 8
 
 
@@ -57,20 +75,28 @@ def parse(text: str) -> tuple[dict[str, Computation], str]:
         elif match := _INSTRUCTION.match(line):
             name, kind, opcode, operands, attributes = match.groups()
             current[name] = Instruction(name, kind, opcode, _NAME.findall(operands), attributes)
+        elif _COMMUNICATES.search(line):
+            raise unreadable(line.strip())
+    if not entry:
+        raise unreadable("a program with no entry")
     return computations, entry
 
 
 def device_groups(instruction: Instruction, devices: int) -> list[list[int]]:
     """The sets of devices that talk to each other, in any of XLA's three notations."""
     if listed := instruction.attribute(r"(?:replica_groups|source_target_pairs)=\{(\{.*?\})\}"):
-        return [_integers(group) for group in re.findall(r"\{(.*?)\}", listed)]
+        return [integers(group) for group in re.findall(r"\{(.*?)\}", listed)]
     if iota := re.search(r"replica_groups=\[([\d,]+)\]<=(\S+)", instruction.attributes):
-        return _device_order(iota[2]).reshape(_integers(iota[1])).tolist()
+        return _device_order(iota[2]).reshape(integers(iota[1])).tolist()
     mesh = re.search(r"replica_groups=mesh\[(.*?)\](.*?) \{(.*?)\}", instruction.attributes)
-    return _mesh_groups(*mesh.groups()) if mesh else [list(range(devices))]
+    if mesh:
+        return _mesh_groups(*mesh.groups())
+    if re.search(r"replica_groups=(?!\{\})", instruction.attributes):
+        raise unreadable(f"%{instruction.name}, with{instruction.attributes[1:]},")
+    return [list(range(devices))]
 
 
-def _integers(text: str) -> list[int]:
+def integers(text: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", text)]
 
 
@@ -78,10 +104,10 @@ def _device_order(text: str) -> np.ndarray:
     """Reads "[2,4]T(1,0)", a transposed iota, or a plain list."""
     iota = re.search(r"\[([\d,]+)\](?:T\(([\d,]+)\))?", text)
     if not iota:
-        return np.array(_integers(text))
-    shape = _integers(iota[1])
+        return np.array(integers(text))
+    shape = integers(iota[1])
     ids = np.arange(math.prod(shape)).reshape(shape)
-    return (ids.transpose(_integers(iota[2])) if iota[2] else ids).ravel()
+    return (ids.transpose(integers(iota[2])) if iota[2] else ids).ravel()
 
 
 def _mesh_groups(axes: str, order: str, used: str) -> list[list[int]]:

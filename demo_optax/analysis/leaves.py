@@ -44,6 +44,6 @@ def read(distributor: Distributor, params: Any) -> Leaves:
     for path, leaf in jax.tree.leaves_with_path(params):
         name = _trees.param_name(path)
         facts = found.get(name, {})
-        rule = facts.get("rule", facts.get("exchange", ""))
+        rule = str(facts.get("rule", facts.get("exchange", "")))
         leaves.append(Leaf("/".join(name), leaf.shape, rule, *map(facts.get, ("tile", "upload"))))
     return Leaves(leaves)

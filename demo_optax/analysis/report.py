@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from demo_optax import _checks
 
@@ -28,6 +29,7 @@ class Collective:
         branch: The branch that it runs in, such as "finite/onebit", or "" if it always runs.
         times: How often the enclosing loops run it. A loop of unknown length counts once.
         hidden_by: How many matmuls are scheduled while it is in flight.
+        hidden_flops: Their arithmetic. Collectives that are in flight together share it.
     """
 
     kind: str
@@ -37,6 +39,7 @@ class Collective:
     branch: str = ""
     times: int = 1
     hidden_by: int = 0
+    hidden_flops: float = 0.0
 
     @property
     def received(self) -> int:
@@ -49,6 +52,12 @@ class Collective:
         return (2 if self.kind == "all-reduce" else 1) * others * self.bytes // self.devices
 
 
+class Estimate(NamedTuple):
+    compute: float
+    transfer: float
+    exposed: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Traffic:
     """A step's collectives. It prints as a table.
@@ -59,11 +68,13 @@ class Traffic:
         collectives: The collectives, in the order of the schedule.
         branches: The step's branches, including those with no collective.
         axes: The axes of the step's mesh.
+        flops: The arithmetic of a device's matmuls, with the dearest branch of each choice.
     """
 
     collectives: tuple[Collective, ...]
     branches: tuple[str, ...]
     axes: tuple[str, ...]
+    flops: float = 0.0
 
     def select(
         self, *, axis: str | None = None, kind: str | None = None, branch: str | None = None
@@ -105,6 +116,31 @@ class Traffic:
     def hidden_bytes(self) -> int:
         """The part of `bytes` that has a matmul inside its window."""
         return sum(c.bytes * c.times for c in self.collectives if c.hidden_by)
+
+    def estimate(self, *, flops: float, bandwidth: float, latency: float = 0.0) -> Estimate:
+        """Estimates how long the step waits, from each window's matmuls against its transfer.
+
+        It knows the schedule and your figures, and has not been compared with a real device. It
+        takes small matmuls to be as efficient as large ones, and leaves out all other kernels,
+        convolutions and fused attention among them.
+
+        Args:
+            flops: What a device's matmuls reach, in operations a second.
+            bandwidth: A device's bits a second, in each direction.
+            latency: The seconds that each collective takes besides.
+
+        Returns:
+            The seconds of `compute`, of `transfer`, and of the transfer that is still `exposed`.
+        """
+        _checks.number("flops", flops, 0, ends="()")
+        _checks.number("bandwidth", bandwidth, 0, ends="()")
+        _checks.number("latency", latency, 0)
+        transfer = exposed = 0.0
+        for c in self.collectives:
+            seconds = latency + 8 * c.received / bandwidth
+            transfer += c.times * seconds
+            exposed += c.times * max(0.0, seconds - c.hidden_flops / flops)
+        return Estimate(self.flops / flops, transfer, exposed)
 
     def __repr__(self) -> str:
         rows = [

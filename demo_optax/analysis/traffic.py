@@ -3,16 +3,27 @@
 import collections
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from demo_optax import _branches
 from demo_optax.analysis import _hlo
+from demo_optax.analysis._overlap import Matmuls, Work
 from demo_optax.analysis.report import KINDS, Collective, Traffic
 
 _COLLECTIVE = re.compile(f"(?:ragged-)?({'|'.join(KINDS)})(?:-start)?")
-_MATMUL_CALL = r'custom_call_target="[^"]*(gemm|matmul|cudnn\$(?:conv|fmha))'
+# Between TPU slices, a collective is a transfer to the host.
+_BETWEEN_SLICES = r'_xla_megascale_transfer_type="(\w+)"'
+_SLICE_KINDS = {kind.upper().replace("-", "_"): kind for kind in KINDS} | {
+    "ONE_TO_ONE": "collective-permute",
+    "BROADCAST": "collective-broadcast",
+}
+_OTHER_TRAFFIC = (
+    r'(replica_groups=|source_target_pairs=|"has_communication": ?true'
+    r'|custom_call_target="[^"]*(?i:nccl|nvshmem))'
+)
 
 
 def traffic(compiled: jax.stages.Compiled) -> Traffic:
@@ -30,6 +41,10 @@ def traffic(compiled: jax.stages.Compiled) -> Traffic:
     Returns:
         A `Traffic`.
 
+    Raises:
+        NotImplementedError: If the step communicates in a way that cannot be read, as inside a
+            Pallas kernel. Transfers between TPU slices are read, but tested on hand-written text.
+
     Examples:
         >>> import jax, jax.numpy as jnp, demo_optax as dx
         >>> mesh = jax.make_mesh((2,), ("dp",))
@@ -46,39 +61,77 @@ def traffic(compiled: jax.stages.Compiled) -> Traffic:
     if not text:
         raise ValueError("compiled has no text to read: its backend does not show its programs.")
     shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
-    meshes = [dict(s.mesh.shape) for s in shardings if isinstance(s, jax.NamedSharding)]
-    reader = _Reader(text, max(meshes, key=len, default={}))
-    found = tuple(reader.walk(reader.entry, (), 1))
-    return Traffic(found, tuple(dict.fromkeys(reader.branches)), tuple(reader.mesh))
+    meshes = [s.mesh for s in shardings if isinstance(s, jax.NamedSharding)]
+    mesh: Any = max(meshes, key=lambda mesh: len(mesh.shape), default=None)
+    devices = mesh.devices.flat if isinstance(mesh, jax.sharding.Mesh) else ()
+    slices = [getattr(device, "slice_index", 0) for device in devices]
+    return read(text, dict(mesh.shape) if mesh else {}, slices)
+
+
+def read(text: str, mesh: dict[str, int], slices: list[int]) -> Traffic:
+    """`slices` has the slice of each device, in the order of the mesh."""
+    reader = _Reader(text, mesh, slices)
+    found = tuple(reader.walk(reader.entry, (), 1, Work()))
+    flops = reader.matmuls.of_computation(reader.entry).flops
+    return Traffic(found, tuple(dict.fromkeys(reader.branches)), tuple(mesh), flops)
 
 
 class _Reader:
-    def __init__(self, text: str, mesh: dict[str, int]) -> None:
+    def __init__(self, text: str, mesh: dict[str, int], slices: list[int]) -> None:
         self.computations, self.entry = _hlo.parse(text)
-        self.mesh = mesh
+        self.mesh, self.slices, self.matmuls = mesh, slices, Matmuls(self.computations)
         self.branches: list[str] = []
         partitions = re.search(r"num_partitions=(\d+)", text)
         self.devices = int(partitions[1]) if partitions else 1
 
     def walk(
-        self, name: str, path: tuple[str, ...], times: int, hidden_by: int = 0
+        self, name: str, path: tuple[str, ...], times: int, work: Work
     ) -> Iterator[Collective]:
-        computation = self.computations[name]
+        computation, windows = self.computations[name], self.matmuls.windows(name, self._sends)
         for instruction in computation.values():
-            if kind := _COLLECTIVE.fullmatch(instruction.opcode):
-                groups = _hlo.device_groups(instruction, self.devices)
+            overlap = windows.get(instruction.name, work)
+            if found := self._collective(instruction):
+                kind, groups = found
                 if (devices := max(len(set(group)) for group in groups)) > 1:
-                    size = sum(computation[operand].bytes for operand in instruction.operands)
-                    overlap = hidden_by or self._matmuls_in_flight(instruction, computation)
-                    axes = self._axes(groups)
-                    yield Collective(kind[1], axes, devices, size, "/".join(path), times, overlap)
+                    arrays = instruction.operands[: 1 if instruction.opcode == "send" else None]
+                    size = sum(computation[operand].bytes for operand in arrays)
+                    where = (kind, self._axes(groups), devices)
+                    yield Collective(*where, size, "/".join(path), times, *overlap)
             elif instruction.opcode == "conditional":
                 yield from self._walk_branches(instruction, path, times)
             elif not instruction.opcode.endswith(("-done", "-update")):
-                trips = int(instruction.attribute(r'"known_trip_count":\{"n":"(\d+)"') or 1)
-                overlap = hidden_by or self._matmuls_in_flight(instruction, computation)
                 for callee in instruction.callees:
-                    yield from self.walk(callee, path, times * trips, overlap)
+                    yield from self.walk(callee, path, times * instruction.trips, overlap)
+
+    def _sends(self, instruction: _hlo.Instruction) -> bool:
+        called = (self.computations[name].values() for name in instruction.callees)
+        return bool(self._collective(instruction)) or any(
+            self._sends(inner) for body in called for inner in body
+        )
+
+    def _collective(self, instruction: _hlo.Instruction) -> tuple[str, list[list[int]]] | None:
+        """Its kind, and the sets of devices that talk to each other."""
+        if kind := _COLLECTIVE.fullmatch(instruction.opcode):
+            return kind[1], _hlo.device_groups(instruction, self.devices)
+        if instruction.opcode.endswith(("-done", "-update")) or instruction.opcode == "recv":
+            return None
+        if instruction.opcode == "send":
+            if transfer := instruction.attribute(_BETWEEN_SLICES):
+                return self._between_slices(transfer)
+            if "is_host_transfer=true" in instruction.attributes:
+                return None
+            if pairs := instruction.attribute(r'source_target_pairs="?\{(\{.*?\})\}'):
+                return "collective-permute", list(map(_hlo.integers, pairs.split("},")))
+        elif not instruction.attribute(_OTHER_TRAFFIC):
+            return None
+        raise _hlo.unreadable(f"the {instruction.opcode} %{instruction.name}")
+
+    def _between_slices(self, transfer: str) -> tuple[str, list[list[int]]]:
+        """Each device talks to its twin in every other slice."""
+        members = [np.flatnonzero(np.equal(self.slices, i)).tolist() for i in set(self.slices)]
+        if transfer not in _SLICE_KINDS or len(members) < 2:
+            raise _hlo.unreadable(f"a transfer of type {transfer} on {len(members)} known slices")
+        return _SLICE_KINDS[transfer], list(map(list, zip(*members, strict=True)))
 
     def _walk_branches(
         self, conditional: _hlo.Instruction, path: tuple[str, ...], times: int
@@ -89,7 +142,7 @@ class _Reader:
         found: list[Collective] = []
         for i, (callee, name) in enumerate(zip(callees, names, strict=True)):
             inner, place = (*path, name or f"case{i}"), len(self.branches)
-            sent = list(self.walk(callee, inner, times))
+            sent = list(self.walk(callee, inner, times, Work()))
             # Beside several named ones, an idle branch leaves the step to another conditional.
             if name or sent or sum(map(bool, names)) < 2:
                 self.branches.insert(place, "/".join(inner))
@@ -119,19 +172,3 @@ class _Reader:
         positions = np.unravel_index(np.array(groups), tuple(self.mesh.values()))
         crossed = [bool(np.ptp(position, axis=1).any()) for position in positions]
         return tuple(name for name, crosses in zip(self.mesh, crossed, strict=True) if crosses)
-
-    def _matmuls_in_flight(self, start: _hlo.Instruction, computation: _hlo.Computation) -> int:
-        if not start.opcode.endswith("-start") or '"is_sync":true' in start.attributes:
-            return 0
-        matmuls = 0
-        for later in list(computation.values())[list(computation).index(start.name) + 1 :]:
-            if start.name in later.operands:
-                break
-            matmuls += self._has_matmul(later)
-        return matmuls
-
-    def _has_matmul(self, instruction: _hlo.Instruction) -> bool:
-        if instruction.opcode in ("dot", "convolution") or instruction.attribute(_MATMUL_CALL):
-            return True
-        called = (self.computations[name].values() for name in instruction.callees)
-        return any(self._has_matmul(inner) for body in called for inner in body)

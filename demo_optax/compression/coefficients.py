@@ -14,6 +14,8 @@ from demo_optax.compression.tiling import Tiling
 
 # Beyond this many coefficients a tile, outer products cost more than a dense inverse transform.
 _MOST_OUTER_PRODUCTS = 32
+# Comparing all pairs of this many costs as much as the inverse transform of a 64×64 tile.
+_MOST_MERGED = 1024
 
 
 class Message(NamedTuple):
@@ -100,13 +102,28 @@ def mean(
         inputs = (indices, values * each, each if by_senders and len(weights) > 1 else None)
         if basis and len(basis) == 2 and len(weights) * indices.shape[2] <= _MOST_OUTER_PRODUCTS:
             return _by_outer_products(*inputs, weights.sum(), basis)
-        return bases.inverse(_by_scatters(*inputs, weights.sum(), tiling.entries), basis)
+        in_turn, at_once = (
+            functools.partial(fn, *inputs, weights.sum(), tiling.entries)
+            for fn in (_by_scatters, _by_one_scatter)
+        )
+        if 1 < len(weights) <= _MOST_MERGED // indices.shape[2]:
+            return bases.inverse(lax.platform_dependent(cpu=in_turn, default=at_once), basis)
+        return bases.inverse(in_turn(), basis)
 
     return slabs.assemble(tiles, tiling, (indices, values), sign)
 
 
 def _positive(divisor: jax.Array) -> jax.Array:
     return jnp.where(divisor > 0, divisor, 1)
+
+
+def _by_tile(x: jax.Array) -> jax.Array:
+    return x.swapaxes(0, 1).reshape(x.shape[1], -1)
+
+
+def _sum_of_equals(indices: jax.Array, values: jax.Array) -> jax.Array:
+    """For each of a tile's coefficients, the sum of those with its index."""
+    return jnp.where(indices[:, :, None] == indices[:, None, :], values[:, None], 0).sum(axis=2)
 
 
 def _by_outer_products(
@@ -116,14 +133,22 @@ def _by_outer_products(
     total: jax.Array,
     basis: Sequence[jax.Array],
 ) -> jax.Array:
-    def by_tile(x: jax.Array) -> jax.Array:
-        return x.swapaxes(0, 1).reshape(x.shape[1], -1)
-
-    indices = by_tile(indices)
+    indices = _by_tile(indices)
     if senders is not None:
-        same = indices[:, :, None] == indices[:, None, :]
-        total = _positive(jnp.where(same, by_tile(senders)[:, None], 0).sum(axis=2))
-    return bases.inverse_sparse(by_tile(values) / total, indices, basis)
+        total = _positive(_sum_of_equals(indices, _by_tile(senders)))
+    return bases.inverse_sparse(_by_tile(values) / total, indices, basis)
+
+
+def _by_one_scatter(
+    indices: jax.Array, values: jax.Array, senders: jax.Array | None, total: jax.Array, entries: int
+) -> jax.Array:
+    """Equal indices are summed first and all write that sum, so a GPU's order cannot matter."""
+    indices = _by_tile(indices)
+    if senders is not None:
+        total = _positive(_sum_of_equals(indices, _by_tile(senders)))
+    means = _sum_of_equals(indices, _by_tile(values)) / total
+    tiles = jnp.zeros((len(indices), entries), jnp.float32)
+    return tiles.at[jnp.arange(len(tiles))[:, None], indices].set(means, mode="promise_in_bounds")
 
 
 def _by_scatters(

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 _LONGEST_GROUP = 16
+# Up to here XLA has a kernel for GPUs, and beyond it sorts.
+_LARGEST_KERNEL_K, _SHORTEST_KERNEL_ROW = 16, 1024
 
 
 def take(tiles: jax.Array, indices: jax.Array) -> jax.Array:
@@ -28,10 +30,17 @@ def winners(tiles: jax.Array, k: int) -> jax.Array:
 
 
 def largest(tiles: jax.Array, k: int) -> jax.Array:
-    """Distinct indices of the k largest magnitudes in each row of [count, entries].
+    """Distinct indices of the k largest magnitudes in each row of [count, entries]."""
+    in_two_searches = functools.partial(_in_two_searches, k=k)
+    if k > _LARGEST_KERNEL_K or tiles.shape[1] < _SHORTEST_KERNEL_ROW:
+        return in_two_searches(tiles)
+    return lax.platform_dependent(
+        tiles, cuda=lambda tiles: lax.top_k(_size(tiles), k)[1], default=in_two_searches
+    )
 
-    They all lie in the k groups with the largest maxima, so two short searches replace a long one.
-    """
+
+def _in_two_searches(tiles: jax.Array, k: int) -> jax.Array:
+    """They lie in the k groups with the largest maxima, so two short searches are enough."""
     count, entries = tiles.shape
     longest = min(_LONGEST_GROUP, math.isqrt(2 * entries // k))
     group_size = max(d for d in range(1, longest + 1) if entries % d == 0)

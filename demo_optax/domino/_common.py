@@ -40,7 +40,7 @@ def fence(tree: Any, after: Any = ()) -> Any:
 
 
 def fence_pair(tree: Any, other: Any) -> tuple[Any, Any]:
-    """`fence` on both. Where that would change a type, as on JAX 0.10, it only waits for `other`."""
+    """`fence` on both. If that changes a type, as on JAX 0.10, it only waits for `other`."""
     floats = lax.stop_gradient(list(filter(is_float, jax.tree.leaves((tree, other)))))
     through = lax.optimization_barrier(floats)
     if list(map(_compat.varying_axes, floats)) == list(map(_compat.varying_axes, through)):

@@ -246,6 +246,6 @@ def scan_pipeline(
     before, after = (
         jax.tree.map(functools.partial(jnp.roll, shift=shift, axis=0), weights) for shift in (1, -1)
     )
-    inputs = (jnp.arange(*depths.pop()) == 0, before, weights, after)
+    inputs = (jnp.arange(depths.pop()[0]) == 0, before, weights, after)
     lanes = scan(body, _Lanes(tiles, schedule.enter(first, tiles[0]), nothing), inputs)
     return schedule.finish(lanes, last)

@@ -189,7 +189,7 @@ class Attention(_Pipelined):
         wide = jnp.promote_types(q.dtype, jnp.float32)
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=wide)
         scores *= self.head_size**-0.5
-        allowed = jnp.tri(tokens, dtype=bool)[None, None] if self.is_causal else None
+        allowed: Any = jnp.tri(tokens, dtype=bool)[None, None] if self.is_causal else None
         if batch.mask is not None:
             mask = batch.mask if batch.mask.shape[1] == 1 else batch.mask[:, heads]
             allowed = mask if allowed is None else mask & allowed

@@ -73,7 +73,7 @@ class _Described:
             leaf.get_partition_spec() if _trees.is_partitioned(leaf) else spec
             for leaf, (_, spec) in zip(leaves, self._layout, strict=True)
         )
-        return type(self)(*structure.unflatten(specs))
+        return type(self)(*jax.tree.unflatten(structure, specs))
 
     def get_sharding(self, mesh: jax.sharding.Mesh) -> Any:
         return jax.tree.map(lambda spec: NamedSharding(mesh, spec), self.get_partition_spec())
@@ -115,10 +115,11 @@ def describe(state: Any, specs: list[P], axis_name: str) -> Any:
     def visit(node: Any) -> Any:
         leaves, structure = jax.tree.flatten(node, is_leaf=_is_box)
         own = [next(remaining) if jax.tree.leaves(leaf) else P() for leaf in leaves]
-        node = structure.unflatten(map(rename, leaves, own))
+        node = jax.tree.unflatten(structure, map(rename, leaves, own))
         if not (hasattr(node, "_fields") and any(own)):
             return node
         shapes = (sum((x.shape for x in jax.tree.leaves(leaf)), ()) for leaf in leaves)
-        return _described(type(node), axis_name, tuple(zip(shapes, own, strict=True)))(*node)
+        base: Any = type(node)
+        return _described(base, axis_name, tuple(zip(shapes, own, strict=True)))(*node)
 
     return jax.tree.map(visit, state, is_leaf=lambda x: hasattr(x, "_fields") or _is_box(x))

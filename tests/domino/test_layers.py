@@ -178,3 +178,48 @@ def test_eager_calls_compile_once():
         with compilations() as names:
             assert_close([layer(X) for _ in range(4)], [first] * 4)
     assert not names
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(nn.MLP, 48, 8),
+        functools.partial(nn.Transformer, 48, 8, 2, 1),
+        functools.partial(nn.Llama, 48, 8, 2, 1),
+    ],
+    ids=["MLP", "Transformer", "Llama"],
+)
+def test_layers_stack_under_vmap_and_run_under_scan(make):
+    layers = {"transform_metadata": {nnx.PARTITION_NAME: None}}
+
+    def create(seed):
+        return make(rngs=nnx.Rngs(jax.random.key(seed)), **OPTIONS)
+
+    with jax.set_mesh(make_mesh(tp=2)):
+        stack = nnx.vmap(create, **layers)(jnp.arange(3))
+        axes = {"in_axes": (0, nnx.Carry), "out_axes": nnx.Carry}
+        scanned = nnx.jit(nnx.scan(lambda layer, x: layer(x), **axes, **layers))(stack, X)
+        assert_close(scanned, functools.reduce(lambda x, i: create(i)(x), range(3), X), 1e-10)
+
+
+def test_an_additive_mask_never_passes_for_a_boolean_one():
+    allowed = np.tri(5, dtype=bool)
+    additive = np.where(allowed, 0, -np.inf)
+    with jax.set_mesh(make_mesh(tp=2)):
+        layer = nn.Attention(48, 2, rngs=nnx.Rngs(0), **OPTIONS)
+        with pytest.raises(ValueError, match="negative entries.*mask == 0"):
+            jax.jit(lambda x: layer(x, mask=additive))(X)
+        traced = jax.jit(lambda mask: layer(X, mask=mask))
+        assert np.isnan(traced(additive)).all()
+        assert_close(traced(allowed.astype(float)), layer(X, mask=allowed), 1e-12)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_left_padding_does_not_see_the_future(is_causal):
+    mask = (np.arange(5) >= 2) & (np.tri(5, dtype=bool) | is_causal)
+    changed = X + (np.arange(5) == 4)[:, None]
+    with jax.set_mesh(make_mesh(tp=2)):
+        layer = nn.Attention(48, 2, is_causal=is_causal, rngs=nnx.Rngs(0), **OPTIONS)
+        first, second = (np.asarray(layer(x, mask=mask)) for x in (X, changed))
+    assert_close(first[:, :4], second[:, :4], 1e-12)
+    assert np.abs(first[:, 4] - second[:, 4]).max() > 0.01

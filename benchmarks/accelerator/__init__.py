@@ -1,0 +1,1 @@
+"""Two commands for whoever has a GPU or a TPU. They need no network."""

@@ -1,0 +1,71 @@
+"""Each optimizer on a device against the CPU, and against itself."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax import lax
+
+import demo_optax as dx
+from benchmarks.measure import Row
+
+WORKERS, STEPS, RATE = 4, 8, 0.01
+# Rounding flips a few signs and selections. Muon's matmuls round far more on an accelerator.
+CLOSE, WITH_MUON = 0.03, 0.3
+ON_AXIS = {"axis_name": "dp"}
+OPTIMIZERS = {
+    "local_demo": (dx.local_demo(RATE, **ON_AXIS), WITH_MUON),
+    "local_demo, delay=1": (dx.local_demo(RATE, every=2, delay=1, **ON_AXIS), WITH_MUON),
+    "DeMo, k=8": (dx.demo(RATE, top_k=8, **ON_AXIS), CLOSE),
+    "DeMo, k=32": (dx.demo(RATE, **ON_AXIS), CLOSE),
+    "DeMo, recipe": (dx.demo(RATE, update_rule="local_muon", value_bits=1, **ON_AXIS), WITH_MUON),
+    "1-bit Adam": (dx.onebit_adam(RATE, freeze_step=4, **ON_AXIS), CLOSE),
+    "1-bit LAMB": (dx.onebit_lamb(RATE, freeze_step=4, **ON_AXIS), CLOSE),
+    "0/1 Adam": (dx.zero_one_adam(RATE, var_freeze_step=4, local_step_scaler=2, **ON_AXIS), CLOSE),
+    "PowerSGD": (
+        optax.chain(dx.compressed_mean(dx.exchange.LowRank(4), "dp"), optax.sgd(RATE)),
+        CLOSE,
+    ),
+}
+
+
+def problem(width: int) -> tuple[Any, Any]:
+    """Weights, and other gradients for each worker and step."""
+    rng, shapes = np.random.default_rng(0), {"kernel": (width, 2 * width), "bias": (width,)}
+    return tuple(
+        {name: rng.standard_normal((*lead, *shape), np.float32) for name, shape in shapes.items()}
+        for lead in ((), (WORKERS, STEPS))
+    )
+
+
+def check(name: str, width: int) -> Row:
+    tx, tolerance = OPTIMIZERS[name]
+
+    @jax.jit
+    def movement(params: Any, grads: Any) -> jax.Array:
+        def step(carry: Any, grads: Any) -> Any:
+            updates, state = tx.update(grads, carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        def worker(grads: Any) -> jax.Array:
+            (end, _), _ = lax.scan(step, (params, tx.init(params)), grads)
+            return jax.numpy.hstack([(end[key] - params[key]).ravel() for key in params])
+
+        return jax.vmap(worker, axis_name="dp")(grads)
+
+    devices = (jax.devices("cpu")[0], *jax.devices()[:1] * 2)
+    runs = (np.asarray(movement(*jax.device_put(problem(width), device))) for device in devices)
+    return {"optimizer": name} | compare(*runs, tolerance)
+
+
+def compare(on_cpu: np.ndarray, first: np.ndarray, second: np.ndarray, tolerance: float) -> Row:
+    """Each has a row for each worker."""
+    difference = float(np.linalg.norm(first - on_cpu) / np.linalg.norm(on_cpu))
+    verdicts = {
+        "like the CPU": difference <= tolerance,
+        "repeats bit for bit": first.tobytes() == second.tobytes(),
+        "workers agree": len({row.tobytes() for row in first}) == 1,
+    }
+    figures = {"relative difference": difference, "allowed": tolerance}
+    return figures | {name: "yes" if passed else "NO" for name, passed in verdicts.items()}
