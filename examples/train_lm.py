@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from etils import epath
 from flax import nnx
-from lm import checkpoints, cluster, options, report, text
+from lm import checkpoints, cluster, options, report, safety, text
 from lm.model import LanguageModel, domino_stack, plain_stack
 from tqdm import trange
 
@@ -42,7 +43,7 @@ def make_optimizer(args: argparse.Namespace) -> optax.GradientTransformation:
         case "onebit_lamb":
             tx = dx.onebit_lamb(rate, freeze_step=args.freeze_step, b2=0.95, **shared)
         case "zero_one_adam":
-            local = {"local_step_scaler": max(1, steps // 4), "local_step_clipper": 4}
+            local = {"local_step_scaler": args.local_step_scaler, "local_step_clipper": 4}
             local |= {"max_update": 4.0}
             tx = dx.zero_one_adam(
                 rate, var_freeze_step=args.freeze_step, **betas, **local, **shared
@@ -69,23 +70,53 @@ def make_step(loss_fn: Callable[..., Any], tx: Any, mesh: jax.sharding.Mesh) -> 
     return step
 
 
+def keep_phases(args: argparse.Namespace, saved: dict[str, Any]) -> None:
+    """Defaults that follow from --steps stay as they were, or dense steps would come back."""
+    if args.keeps_freeze_step:
+        args.freeze_step = saved["freeze_step"]
+    if args.local_step_scaler:
+        args.local_step_scaler = saved.get("local_step_scaler", max(1, saved["steps"] // 4))
+
+
 def main(args: argparse.Namespace) -> None:
     tokens = text.read(args.text)
+    text.split(tokens, args.context)
+    make_optimizer(args)  # it checks the flags before anything is written
+    jax.set_mesh(mesh := cluster.start(args, tokens))
+    with safety.alone_in(args.out):
+        train(args, mesh, tokens)
+
+
+def train(args: argparse.Namespace, mesh: jax.sharding.Mesh, tokens: Any) -> None:
     training, validation = text.split(tokens, args.context)
-    optimizer = make_optimizer(args)
-    mesh = cluster.start(args)
-    jax.set_mesh(mesh)
     say = print if args.rank == 0 else lambda _: None
-
-    settings = report.settings(args, mesh, tokens)
-    saver = checkpoints.manager(args.out)
-    saved = checkpoints.saved_log(saver, settings)
-
     graph, shapes = nnx.split(nnx.eval_shape(lambda: make_model(args)))
     specs = cluster.weight_specs(shapes, mesh)
-    params = jax.jit(lambda: nnx.state(make_model(args)), out_shardings=specs)()
-    tx = dx.distribute(optimizer, mesh, "dp", param_specs=specs)
-    opt_state = tx.init(params)
+
+    def start(checkpoint: epath.Path | None) -> Any:
+        saved = checkpoint and checkpoints.saved_log(
+            checkpoint, report.settings(args, mesh, tokens)
+        )
+        if saved:
+            keep_phases(args, saved["settings"])
+        params = jax.jit(lambda: nnx.state(make_model(args)), out_shardings=specs)()
+        tx = dx.distribute(make_optimizer(args), mesh, "dp", param_specs=specs)
+        if not saved:
+            return saved, tx, params, tx.init(params)
+        same = checkpoints.same_layout(saved["settings"], report.settings(args, mesh, tokens))
+        return saved, tx, *checkpoints.restore(checkpoint, params, tx.init(params), same)
+
+    saved, tx, params, opt_state = safety.from_last_whole(args.out / "checkpoints", start, say)
+    settings, done = report.settings(args, mesh, tokens), len(saved["train_loss"]) if saved else 0
+    if done >= args.steps:
+        if args.rank == 0:
+            report.write(args.out, saved)
+        return say(f"{args.out} already holds {done} steps. Raise --steps, or give another --out.")
+    if saved:
+        say(f"Resuming after step {done} from {args.out}.")
+        if changed := checkpoints.changes(saved["settings"], settings):
+            same = checkpoints.same_layout(saved["settings"], settings)
+            say(f"Changed: {changed}." + ("" if same else " Resized the optimizer state."))
 
     def loss_fn(params: Any, batch: jax.Array) -> jax.Array:
         return nnx.merge(graph, params).loss(batch)
@@ -94,41 +125,45 @@ def main(args: argparse.Namespace) -> None:
         rows = text.batch(training, args.batch, args.context, args.seed, index)
         return cluster.shard_batch(rows, mesh)
 
-    if saved:
-        same_layout = checkpoints.same_layout(saved["settings"], settings)
-        params, opt_state = checkpoints.restore(saver, params, opt_state, same_layout)
-        say(f"Resuming after step {saver.latest_step()} from {args.out}.")
-        if changed := checkpoints.changes(saved["settings"], settings):
-            say(f"Changed: {changed}." + ("" if same_layout else " Resized the optimizer state."))
-
     layout = (specs, dx.state_specs(tx, params), jax.P("dp"))
     step = jax.jit(make_step(loss_fn, tx, mesh), out_shardings=layout, donate_argnums=(0, 1))
     step = step.lower(params, opt_state, batch(0)).compile()
-    upload = report.upload(step, shapes, mesh, args)
-    log = (saved or {"train_loss": [], "validation": []}) | {"settings": settings, "upload": upload}
+    log = report.relabel(saved, settings) | {"upload": report.upload(step, shapes, mesh, args)}
     say(f"{optax.tree.size(params):,} parameters on {dict(mesh.shape)} {jax.default_backend()}s.")
-    say(report.describe(upload))
+    say(report.describe(log["upload"]))
 
     held_out = text.evenly_spaced(validation, VALIDATION_BATCHES * args.batch, args.context)
     held_out, evaluate = cluster.shard_batch(held_out, mesh), jax.jit(loss_fn)
-    done = len(log["train_loss"])
     bar = trange(done, args.steps, initial=done, total=args.steps, disable=args.rank > 0)
     shown, unlogged = {}, []
-    for index in bar:
-        params, opt_state, losses = step(params, opt_state, batch(index))
-        shown["train"] = losses.addressable_data(0).item()
-        unlogged.append(losses)
-        if (index + 1) % args.save_every == 0 or index + 1 == args.steps:
-            log["train_loss"] += jnp.stack(unlogged).mean(axis=1).tolist()
-            unlogged.clear()
-            shown["validation"] = float(evaluate(params, held_out))
-            metrics = {name: value.item() for name, value in dx.metrics(opt_state).items()}
-            log["validation"].append({"step": index + 1, "loss": shown["validation"], **metrics})
-            checkpoints.save(saver, params, opt_state, log)
-        bar.set_postfix(shown, refresh=False)
-    saver.close()
+    with checkpoints.manager(args.out) as saver, safety.Termination(saver) as termination:
+        for index in bar:
+            params, opt_state, losses = step(params, opt_state, batch(index))
+            shown["train"] = losses.addressable_data(0).item()
+            unlogged.append(losses)
+            stopping = termination.is_due()
+            if stopping or (index + 1) % args.save_every == 0 or index + 1 == args.steps:
+                log["train_loss"] += jnp.stack(unlogged).mean(axis=1).tolist()
+                unlogged.clear()
+                shown["validation"] = float(evaluate(params, held_out))
+                safety.check_healthy(index + 1, shown["validation"], (params, opt_state))
+                metrics = dx.metrics(opt_state)
+                metrics["replica_drift"] = dx.replica_drift(params, mesh, "dp")
+                metrics = {name: value.item() for name, value in metrics.items()}
+                shown["drift"] = metrics["replica_drift"]
+                log["validation"].append(
+                    {"step": index + 1, "loss": shown["validation"], **metrics}
+                )
+                checkpoints.save(saver, params, opt_state, log)
+            bar.set_postfix(shown, refresh=False)
+            if stopping:
+                break
     if args.rank == 0:
         report.write(args.out, log)
+    if len(log["train_loss"]) < args.steps:
+        sys.exit(
+            f"Ended by SIGTERM, and saved step {len(log['train_loss'])}. Run it again to resume."
+        )
     say(f"Validation loss {log['validation'][-1]['loss']:.4f}. The log and plot are in {args.out}.")
 
 

@@ -17,8 +17,9 @@ from typing import Any
 import jax
 import optax
 import orbax.checkpoint as ocp
+from etils import epath
 from flax import nnx
-from lm import cluster, options, text
+from lm import cluster, options, safety, text
 from lm.model import LanguageModel
 
 import demo_optax as dx
@@ -39,9 +40,8 @@ def make_model(args: argparse.Namespace) -> LanguageModel:
     return LanguageModel(**sizes, rngs=nnx.Rngs(args.seed))
 
 
-def checkpoints(args: argparse.Namespace) -> ocp.CheckpointManager:
-    folder = args.out.expanduser().resolve() / f"site-{urllib.parse.quote(args.name, safe='')}"
-    return ocp.CheckpointManager(folder, options=ocp.CheckpointManagerOptions(max_to_keep=2))
+def own_folder(args: argparse.Namespace) -> epath.Path:
+    return args.out / f"site-{urllib.parse.quote(args.name, safe='')}"
 
 
 def describe(site: dx.sites.Site, loss: float, every: int) -> str:
@@ -54,8 +54,9 @@ def describe(site: dx.sites.Site, loss: float, every: int) -> str:
 
 def train(args: argparse.Namespace) -> tuple[Any, float]:
     """One site's part of the run. Returns the shared weights and their validation loss."""
-    training, validation = text.split(text.read(args.text), args.context)
-    cluster.connect(args)
+    tokens = text.read(args.text)
+    training, validation = text.split(tokens, args.context)
+    cluster.connect(args, tokens)
     if args.batch % jax.device_count():
         raise ValueError(
             f"--batch {args.batch} must be a multiple of {jax.device_count()} devices."
@@ -79,7 +80,7 @@ def train(args: argparse.Namespace) -> tuple[Any, float]:
 
     waiting = {"quorum": args.quorum, "grace": args.grace}
     site = dx.sites.join(args.store, make_optimizer(args), name=args.name, **waiting)
-    with site, contextlib.closing(checkpoints(args)) as saver:
+    with site, safety.alone_in(own_folder(args)), contextlib.ExitStack() as stack:
         tx = optax.chain(optax.clip_by_global_norm(1.0), site.tx)
 
         @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -93,23 +94,46 @@ def train(args: argparse.Namespace) -> tuple[Any, float]:
                 loss_fn(site.shared_params(opt_state), cluster.shard_batch(held_out, mesh))
             )
 
-        opt_state, saved = tx.init(params), saver.latest_step() or 0
+        def start(checkpoint: epath.Path | None) -> tuple[Any, int]:
+            if checkpoint is None:
+                return tx.init(params), 0
+            with safety.reading():
+                return safety.load(checkpoint / "default", tx.init(params)), int(checkpoint.name)
+
+        def save(step: int) -> None:
+            safety.check_healthy(step, loss := validate(), opt_state)
+            # The state holds the weights, and `sync` makes the parameters from it.
+            saver.save(step, args=ocp.args.StandardSave(opt_state), force=True)
+            drift = f"{site.drift:.0e} from other sites'"
+            say(f"Saved. The shared weights' validation loss is {loss:.4f}, and they are {drift}.")
+
+        opt_state, saved = safety.from_last_whole(own_folder(args), start, say)
         if saved:
-            opt_state = saver.restore(saved, args=ocp.args.StandardRestore(opt_state))
             say(f"Restored its own state of step {saved}.")
+        keep_two = ocp.CheckpointManagerOptions(max_to_keep=2)
+        saver = stack.enter_context(ocp.CheckpointManager(own_folder(args), options=keep_two))
         params, opt_state = site.sync(params, opt_state)
         say(f"Joined at step {site.step}, with {optax.tree.size(params):,} parameters.")
+        if site.step >= args.steps:
+            say(f"{args.store} is finished. A new one needs another --store and --out.")
+        termination = stack.enter_context(safety.Termination(saver))
         while site.step < args.steps:
             rows = text.batch(training, args.batch, args.context, own_seed, site.step)
             params, opt_state, loss = step(params, opt_state, cluster.shard_batch(rows, mesh))
-            params, opt_state = site.sync(params, opt_state)
+            done = site.step + 1
+            with contextlib.suppress(safety.Terminated), termination.at_once():
+                if not termination.caught:
+                    params, opt_state = site.sync(params, opt_state)
+            if termination.is_due():
+                if (done := max(done, site.step)) > saved:
+                    save(done)
+                saver.wait_until_finished()
+                sys.exit(f"Ended by SIGTERM, and saved step {done}. Run it again to rejoin.")
             if site.step % args.every == 0:
                 say(describe(site, float(loss), args.every))
             if site.step // args.save_every > saved // args.save_every:
-                # The state holds the weights, and `sync` makes the parameters from it.
-                saver.save(saved := site.step, args=ocp.args.StandardSave(opt_state))
-                say(f"Saved. The shared weights' validation loss is {validate():.4f}.")
-        final = validate()
+                save(saved := site.step)
+        safety.check_healthy(site.step, final := validate(), opt_state)
         say(f"Done. The shared weights' validation loss is {final:.4f}.")
         return site.shared_params(opt_state), final
 

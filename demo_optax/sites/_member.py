@@ -123,6 +123,11 @@ def _outvoted(own: tuple[float, ...], payloads: list[bytes]) -> bool:
     return bool(checks) and 2 * agreeing <= len(checks)
 
 
+def _drift(own: tuple[float, ...], payloads: list[bytes]) -> float:
+    checks = (Header.read(payload).check for payload in payloads)
+    return max((math.dist(own, check) for check in checks), default=0.0) / (own[0] or 1)
+
+
 class Member:
     """One site. Only its first process has a `ledger`.
 
@@ -130,6 +135,7 @@ class Member:
         planned: The steps that it should take in the current round.
         pace: Its usual seconds a step, which its owner keeps current.
         last: The manifest of the last round that it knows.
+        drift: How far its shared weights were from the other senders' then, over their norm.
     """
 
     def __init__(
@@ -140,6 +146,7 @@ class Member:
         self.store: Store = ledger and ledger.store
         self.lead, self.planned, self.pace = lead, terms.every, 0.0
         self.last: Manifest | None = None
+        self.drift = 0.0
         self._settling: tuple[int, concurrent.futures.Future[Sealed]] | None = None
         self._publishing: concurrent.futures.Future[None] | None = None
 
@@ -211,6 +218,7 @@ class Member:
         self.last = manifest = sealed.manifest
         offered = replica.outbox is not None
         stale = self.lead(functools.partial(_outvoted, replica.check(), sealed.payloads))
+        self.drift = _drift(replica.check(), sealed.payloads)
         counted = apply(replica, sealed)
         for name, reason in manifest.left_out.items():
             log.warning("Round %d left out the payload of %s: %s.", manifest.round, name, reason)

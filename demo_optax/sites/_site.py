@@ -86,6 +86,14 @@ class Site:
         return {entry.name: entry.steps for entry in last.entries} if last else {}
 
     @property
+    def drift(self) -> float:
+        """How far the shared weights were from any other site's in that round, over their norm.
+
+        It is estimated from two projections, and is 0 on equal hardware.
+        """
+        return self._member.drift if self._member else 0.0
+
+    @property
     def uploaded(self) -> int:
         """The bytes that this process has written to the store, snapshots included."""
         return self._lease.store.uploaded if self._lease else 0

@@ -1,14 +1,15 @@
 """Saving with Orbax, and resuming on the same mesh or another."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 
 import demo_optax as dx
+from lm import safety
 
 Log = dict[str, Any]
 
@@ -17,7 +18,7 @@ FIXED = ("optimizer", "update_rule", "width", "heads", "layers", "context", "dom
 MESH = ("workers", "fsdp", "tensor")
 
 
-def manager(out: Path) -> ocp.CheckpointManager:
+def manager(out: epath.Path) -> ocp.CheckpointManager:
     options = ocp.CheckpointManagerOptions(max_to_keep=2)
     handlers = dict.fromkeys(("params", "opt_state"), ocp.StandardCheckpointHandler())
     handlers["log"] = ocp.JsonCheckpointHandler()
@@ -30,19 +31,17 @@ def save(checkpoints: ocp.CheckpointManager, params: Any, opt_state: Any, log: L
         opt_state=ocp.args.StandardSave(opt_state),
         log=ocp.args.JsonSave(copy.deepcopy(log)),  # it is written while training goes on
     )
-    checkpoints.save(len(log["train_loss"]), args=items)
+    checkpoints.save(len(log["train_loss"]), args=items, force=True)
 
 
-def saved_log(checkpoints: ocp.CheckpointManager, settings: dict[str, Any]) -> Log | None:
-    """The log of the last whole checkpoint, if there is one. It must be of the same model."""
-    if checkpoints.latest_step() is None:
-        return None
-    items = ocp.args.Composite(log=ocp.args.JsonRestore())
-    log = checkpoints.restore(checkpoints.latest_step(), args=items).log
+def saved_log(folder: epath.Path, settings: dict[str, Any]) -> Log:
+    """The log in a checkpoint, which must be of the same model."""
+    with safety.reading():
+        log = ocp.JsonCheckpointHandler().restore(folder / "log")
     if other := changes(log["settings"], {name: settings[name] for name in FIXED}):
         raise ValueError(
-            f"{checkpoints.directory} holds a run of another model ({other}). Repeat its settings "
-            "to resume it, or choose another --out."
+            f"{folder.parent} holds a run of another model ({other}). Repeat its settings to "
+            "resume it, or choose another --out."
         )
     return log
 
@@ -56,17 +55,15 @@ def same_layout(old: dict[str, Any], new: dict[str, Any]) -> bool:
     return all(old[name] == new[name] for name in MESH + ("every", "top_k") * bool(new["delay"]))
 
 
-def restore(
-    checkpoints: ocp.CheckpointManager, params: Any, fresh_state: Any, same_layout: bool
-) -> tuple[Any, Any]:
-    """The last weights and optimizer state, sharded like the given ones."""
-    step, target = checkpoints.latest_step(), fresh_state
-    if not same_layout:
-        shapes = checkpoints.item_metadata(step).opt_state.tree
-        target = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
-    items = ocp.args.Composite(
-        params=ocp.args.StandardRestore(params), opt_state=ocp.args.StandardRestore(target)
-    )
-    saved = checkpoints.restore(step, args=items)
-    opt_state = saved.opt_state if same_layout else dx.resize_workers(saved.opt_state, fresh_state)
-    return saved.params, opt_state
+def restore(folder: epath.Path, params: Any, fresh: Any, same_layout: bool) -> tuple[Any, Any]:
+    """A checkpoint's weights and optimizer state, sharded like the given ones."""
+    target = fresh
+    with safety.reading():
+        if not same_layout:
+            shapes = ocp.StandardCheckpointHandler().metadata(folder / "opt_state").tree
+            target = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
+        params, opt_state = (
+            safety.load(folder / "params", params),
+            safety.load(folder / "opt_state", target),
+        )
+    return params, opt_state if same_layout else dx.resize_workers(opt_state, fresh)

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from etils import epath
+
 # Peak rates that suit the default model.
 RATES = {
     "local_demo": 0.01,
@@ -22,6 +24,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def folder(text: str) -> epath.Path:
+    """A local folder, or a bucket's URL."""
+    if "://" not in text:
+        return epath.Path(Path(text).expanduser().resolve())
+    if not text.startswith("gs://"):
+        raise argparse.ArgumentTypeError(f"must be a folder or a gs:// URL, got {text!r}")
+    return epath.Path(text)
+
+
 def _add_model_and_processes(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--width", type=positive, default=128, help="(%(default)s)")
@@ -31,6 +42,8 @@ def _add_model_and_processes(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("several processes").add_argument
     add("--coordinator", metavar="HOST:PORT", help="the address of rank 0")
+    add("--bind", metavar="HOST:PORT", help="where rank 0 listens, if NAT changes its address")
+    add("--startup-timeout", type=positive, default=300, help="seconds for all to connect")
     add("--processes", type=positive, default=1)
     add("--rank", type=int, default=0)
     add("--timeout", type=positive, default=60, help="seconds until a silent peer ends the run")
@@ -53,8 +66,10 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Trains a transformer over bytes on many workers.")
 
     add = parser.add_argument_group("run").add_argument
-    add("--text", type=Path, nargs="+", default=[], help="UTF-8 files (Python's own library)")
-    add("--out", type=Path, help="for checkpoints, log.json and loss.png (runs/OPTIMIZER)")
+    add(
+        "--text", type=Path, nargs="+", default=[], help="UTF-8 files or folders (Python's library)"
+    )
+    add("--out", type=folder, help="a folder or a gs:// URL for the run (runs/OPTIMIZER)")
     add("--steps", type=positive, default=300, help="(%(default)s)")
     add("--batch", type=positive, default=32, help="sequences over all workers (%(default)s)")
     add("--save-every", type=positive, default=50, help="also validates (%(default)s)")
@@ -78,7 +93,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
 
     _add_model_and_processes(parser)
     args = parser.parse_args(argv)
-    args.out = (args.out or Path("runs", args.optimizer)).expanduser().resolve()
+    args.out = args.out or folder(f"runs/{args.optimizer}")
+    args.keeps_freeze_step = args.freeze_step is None
     is_demo = args.optimizer == "demo"
     if args.learning_rate is None:
         args.learning_rate = RULE_RATES[args.update_rule] if is_demo else RATES[args.optimizer]
@@ -89,6 +105,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         args.every = args.delay = None
     if args.optimizer not in (*TOP_K, "adamw"):
         args.freeze_step = args.freeze_step or max(1, round(0.15 * args.steps))
+    args.local_step_scaler = max(1, args.steps // 4) if args.optimizer == "zero_one_adam" else None
 
     _check_shared(parser, args)
     if args.heads % (args.tensor or 1):
@@ -113,9 +130,11 @@ def parse_for_sites(argv: list[str] | None = None) -> argparse.Namespace:
     add("--name", help="(without it, three sites start on this machine)")
     add("--quorum", type=positive, default=2, help="the fewest sites in a round (%(default)s)")
     add("--grace", type=float, default=30.0, help="seconds for a late site (%(default)s)")
-    add("--text", type=Path, nargs="+", default=[], help="UTF-8 files (Python's own library)")
+    add(
+        "--text", type=Path, nargs="+", default=[], help="UTF-8 files or folders (Python's library)"
+    )
     add("--batch", type=positive, default=8, help="sequences a step (%(default)s)")
-    add("--out", type=Path, default=Path("runs/sites"), help="for its checkpoints (%(default)s)")
+    add("--out", type=folder, default="runs/sites", help="for its checkpoints (%(default)s)")
     add("--save-every", type=positive, default=160, help="also validates (%(default)s)")
     add("--seed", type=int, default=0, help="(%(default)s)")
 

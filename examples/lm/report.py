@@ -2,23 +2,33 @@
 
 import argparse
 import json
-import zlib
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 from matplotlib.figure import Figure
 
 import demo_optax as dx
+from lm import cluster
 
 
 def settings(args: argparse.Namespace, mesh: Any, tokens: np.ndarray) -> dict[str, Any]:
     """Whatever decides the losses."""
-    skipped = ("text", "out", "save_every", "coordinator", "processes", "rank", "timeout")
+    skipped = ("text", "out", "save_every", "keeps_freeze_step", "processes", "rank")
+    skipped += ("coordinator", "bind", "timeout", "startup_timeout")
     given = {name: value for name, value in vars(args).items() if name not in skipped}
-    text = f"{len(tokens)} bytes with CRC {zlib.crc32(tokens):08x}"
+    text = cluster.describe(tokens)
     return given | {"workers": mesh.shape["dp"], "domino": bool(args.tensor), "text": text}
+
+
+def relabel(saved: dict[str, Any] | None, settings: dict[str, Any]) -> dict[str, Any]:
+    """The log to go on with. Steps that had other settings keep them, under "earlier"."""
+    log = saved or {"train_loss": [], "validation": [], "settings": settings}
+    if any(log["settings"].get(name) != value for name, value in settings.items()):
+        stage = {"until_step": len(log["train_loss"]), "settings": log["settings"]}
+        log = log | {"earlier": [*log.get("earlier", []), stage | {"upload": log["upload"]}]}
+    return log | {"settings": settings}
 
 
 def upload(
@@ -47,7 +57,7 @@ def describe(upload: dict[str, int]) -> str:
     return "\n".join(lines)
 
 
-def write(out: Path, log: dict[str, Any]) -> None:
+def write(out: epath.Path, log: dict[str, Any]) -> None:
     (out / "log.json").write_text(json.dumps(log, indent=1))
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
@@ -56,4 +66,5 @@ def write(out: Path, log: dict[str, Any]) -> None:
     axes.plot(steps, losses, "o-", label="validation")
     axes.set(xlabel="step", ylabel="loss (nats a byte)", title=log["settings"]["optimizer"])
     axes.legend()
-    figure.savefig(out / "loss.png", dpi=120)
+    with (out / "loss.png").open("wb") as file:
+        figure.savefig(file, format="png", dpi=120)

@@ -1,5 +1,6 @@
 """Text as bytes, and batches that depend only on the seed and the step."""
 
+import sys
 import sysconfig
 import unicodedata
 from collections.abc import Sequence
@@ -11,17 +12,38 @@ VALIDATION_SHARE = 0.1
 
 
 def read(paths: Sequence[Path]) -> np.ndarray:
-    """The files' text as UTF-8 bytes. With no files, the source of Python's standard library."""
+    """The text of files and folders as UTF-8 bytes. With none, Python's standard library."""
     paths = paths or sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    text = "\n".join(_read_one(path).rstrip("\n") for path in paths) + "\n"
+    texts = (
+        x for path in paths for x in (_read_folder(path) if path.is_dir() else [_read_one(path)])
+    )
+    text = "\n".join(one.rstrip("\n") for one in texts) + "\n"
     return np.frombuffer(unicodedata.normalize("NFC", text).encode(), np.uint8)
+
+
+def _read_folder(folder: Path) -> list[str]:
+    """All text files below it, in the order of their paths. Hidden ones are left out."""
+    names = {path.relative_to(folder).parts: path for path in folder.rglob("*") if path.is_file()}
+    texts, skipped = [], []
+    for parts in sorted(names, key=lambda parts: [unicodedata.normalize("NFC", x) for x in parts]):
+        if not any(part.startswith((".", "__MACOSX", "__pycache__")) for part in parts):
+            try:
+                texts.append(_read_one(names[parts]))
+            except ValueError as error:
+                skipped.append(error)
+    cause = f" The first of {len(skipped)} skipped files: {skipped[0]}" if skipped else ""
+    if not texts:
+        raise ValueError(f"--text {folder} holds no UTF-8 text.{cause}")
+    if skipped:
+        print(f"Read {len(texts)} files in {folder}.{cause}", file=sys.stderr)
+    return texts
 
 
 def _read_one(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise ValueError(f"--text {path}: {error.strerror}. Give the path of a file.") from None
+        raise ValueError(f"--text {path}: {error.strerror}. Give a file or a folder.") from None
     except UnicodeDecodeError as error:
         raise ValueError(
             f"--text {path} is not UTF-8 at byte {error.start}. Save it as plain UTF-8 text."

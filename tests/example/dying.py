@@ -1,4 +1,4 @@
-"""train_lm.py, killed without warning: python -m tests.example.dying {step,save} STEP FLAGS..."""
+"""train_lm.py with a signal: python -m tests.example.dying {step,save,term} STEP FLAGS..."""
 
 import os
 import signal
@@ -15,6 +15,8 @@ if __name__ == "__main__":
         if during == "step" and inputs[-1] == fatal_step:
             managers[-1].wait_until_finished()
             os.kill(os.getpid(), signal.SIGKILL)
+        if during == "term" and inputs[-1] == fatal_step:
+            os.kill(os.getpid(), signal.SIGTERM)
         return batch(*inputs)
 
     def save_or_die(manager, params, opt_state, log):

@@ -87,7 +87,7 @@ def test_a_missing_text_ends_with_one_line(tmp_path):
     ]
     codes, (log,) = run_together([command], tmp_path)
     assert codes == [1] and "Traceback" not in log
-    assert "none.txt: No such file or directory. Give the path of a file." in log
+    assert "none.txt: No such file or directory. Give a file or a folder." in log
     assert not (tmp_path / "o").exists()
 
 

@@ -1,0 +1,143 @@
+"""What keeps a run from being lost: one writer, whole checkpoints, no NaNs, and SIGTERM."""
+
+import contextlib
+import itertools
+import json
+import math
+import signal
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import filelock
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+
+import demo_optax as dx
+from lm import cluster
+
+# Three times the loss of guessing a byte.
+DIVERGED = 3 * math.log(256)
+
+
+@contextlib.contextmanager
+def alone_in(folder: epath.Path) -> Iterator[None]:
+    """Refuses a folder that another live run writes to."""
+    if "://" in str(folder):
+        # A bucket has no locks, but a site's name serves as one.
+        with dx.sites.join(str(folder / "lock"), dx.local_demo(0.0), name="--out"):
+            yield
+        return
+    with contextlib.ExitStack() as stack:
+        taken = False
+        if jax.process_index() == 0:
+            try:
+                stack.enter_context(filelock.FileLock(folder / "lock", timeout=0))
+            except filelock.Timeout:
+                taken = True
+        if cluster.anywhere(taken):
+            raise ValueError(f"Another run is writing to {folder}. End it, or give another --out.")
+        yield
+
+
+class _Unreadable(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """If any process fails to read a checkpoint, all give it up."""
+    cause = None
+    try:
+        yield
+    except Exception as error:  # Orbax raises plain ones
+        cause = f"{type(error).__name__}: {str(error.__cause__ or error).strip()[:200]}"
+    if cluster.anywhere(cause is not None):
+        raise _Unreadable(" ".join((cause or "another rank failed to").split()))
+
+
+def load(item: epath.Path, like: Any) -> Any:
+    """Unlike a CheckpointManager, it does not wait for processes that may have failed."""
+    return ocp.StandardCheckpointHandler().restore(item, args=ocp.args.StandardRestore(like))
+
+
+def from_last_whole(
+    folder: epath.Path, start: Callable[[epath.Path | None], Any], say: Callable[[str], None]
+) -> Any:
+    """`start` on the last checkpoint that it can read, or on None if there are none."""
+    steps = sorted(ocp.utils.checkpoint_steps(folder), reverse=True) if folder.exists() else []
+    for i, step in enumerate(steps):
+        try:
+            with reading():
+                json.loads((folder / str(step) / "_CHECKPOINT_METADATA").read_text())
+            started = start(folder / str(step))
+        except _Unreadable as error:
+            say(f"The checkpoint of step {step} cannot be read ({error}).")
+            continue
+        for later in steps[:i] * (jax.process_index() == 0):
+            aside = folder / f"damaged-{later}-{uuid.uuid4().hex[:6]}"
+            (folder / str(later)).rename(aside)
+            say(f"Moved it to {aside}, and went back to step {step}.")
+        cluster.anywhere(False)  # no one lists the folder before that is done
+        return started
+    if steps:
+        raise ValueError(
+            f"No checkpoint in {folder} can be read, and all stay as they are. Repeat that run's "
+            "settings, or give another --out."
+        )
+    return start(None)
+
+
+@jax.jit
+def _finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def check_healthy(step: int, loss: float, tree: Any) -> None:
+    if not (loss < DIVERGED and _finite(tree)):
+        raise ValueError(
+            f"Training diverged by step {step}, with a validation loss of {loss:.3g}. That was not "
+            "saved, so the earlier checkpoints stay. Lower --learning-rate."
+        )
+
+
+class Terminated(BaseException):
+    pass
+
+
+class Termination:
+    """Puts SIGTERM off to the end of a step. With several processes, JAX catches it for all."""
+
+    def __init__(self, saver: ocp.CheckpointManager) -> None:
+        self._saver, self._calls = saver, itertools.count()
+        self.caught = self._interrupts = False
+
+    def __enter__(self) -> Self:
+        self._alone = not jax.distributed.is_initialized()
+        self._before = signal.signal(signal.SIGTERM, self._catch) if self._alone else None
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if self._alone:
+            signal.signal(signal.SIGTERM, self._before or signal.SIG_DFL)
+
+    def _catch(self, *_: Any) -> None:
+        self.caught = True
+        if self._interrupts:
+            self._interrupts = False
+            raise Terminated
+
+    def is_due(self) -> bool:
+        """All processes call it after each step, and get True at the same one."""
+        return self.caught or self._saver.reached_preemption(next(self._calls))
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For a wait that may never end. In it, SIGTERM raises `Terminated`."""
+        self._interrupts = True
+        try:
+            yield
+        finally:
+            self._interrupts = False
