@@ -112,12 +112,13 @@ def main(args: argparse.Namespace) -> None:
         print(f"Validation loss {when}: {np.mean(losses):.4f} ({each})", flush=True)
 
     report("before")
-    peak, steps = args.learning_rate or (0.003 if args.name else 0.001), args.steps
+    peak, steps = args.learning_rate or (0.0015 if args.name else 0.002), args.steps
     rate = optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps, peak / 10)
     if args.name is None:
         fit(model, optax.adamw(rate, weight_decay=0.0), Feed(args, training, None))
     else:
-        recipe = dx.local_demo(rate, every=args.every, top_k=args.top_k)
+        # So short a run has no time for the outer momentum's lag.
+        recipe = dx.local_demo(rate, every=args.every, top_k=args.top_k, outer_momentum=0.0)
         with dx.sites.join(args.store, recipe, name=args.name, quorum=args.quorum) as site:
             trainer = fit(model, site.tx, Feed(args, training, site))
             nnx.update(model, site.shared_params(trainer.optimizer.opt_state))
@@ -142,9 +143,9 @@ def parse() -> argparse.Namespace:
     add("--batch", type=positive, default=2, help="sequences a step from each text (%(default)s)")
     add("--context", type=positive, default=64, help="(%(default)s)")
     add("--held-out", type=positive, default=24, help="sequences from each text (%(default)s)")
-    add("--learning-rate", type=float, help="the peak (0.003 for a site, 0.001 for AdamW)")
-    add("--every", type=positive, default=4, help="steps a round (%(default)s)")
-    add("--top-k", type=positive, default=32, help="coefficients a tile (%(default)s)")
+    add("--learning-rate", type=float, help="the peak (0.0015 for a site, 0.002 for AdamW)")
+    add("--every", type=positive, default=2, help="steps a round (%(default)s)")
+    add("--top-k", type=positive, default=128, help="coefficients a tile (%(default)s)")
     add("--seed", type=int, default=0, help="(%(default)s)")
     return parser.parse_args()
 
