@@ -6,6 +6,8 @@ exclude_docs: |
   /*
   !/README.md
   !/LICENSE
+  !/CONTRIBUTING.md
+  !/CITATION.cff
   !/docs/
   !/examples/
   !/notebooks/
@@ -24,6 +26,7 @@ validation:
   anchors: warn
 nav:
   - README.md
+  - docs/concepts.md
   - docs/choosing.md
   - docs/existing_loop.md
   - docs/sites.md
@@ -35,6 +38,7 @@ nav:
   - docs/api.md
   - docs/benchmarks.md
   - docs/architecture.md
+  - CONTRIBUTING.md
 plugins:
   - search
   - mkdocstrings:

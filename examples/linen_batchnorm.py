@@ -43,7 +43,7 @@ def stripes(seed: int, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", 4)
-    mesh = jax.make_mesh((jax.device_count(),), ("dp",))
+    mesh = jax.sharding.Mesh(jax.devices(), ("dp",))
     jax.set_mesh(mesh)
 
     model = ConvNet()

@@ -1,5 +1,6 @@
 """The docs' code blocks, the notebooks, the Linen example and the benchmark commands all run."""
 
+import dataclasses
 import inspect
 import json
 import math
@@ -10,12 +11,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import demo_optax as dx
+from benchmarks import pages
+from benchmarks.quality import local, traffic
 from tests.launch import ROOT, environment
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*pages.PAGES, ROOT / "CONTRIBUTING.md"]
 slow = pytest.mark.slow
 
 
@@ -53,11 +57,71 @@ def test_links_lead_somewhere_and_no_block_escapes(page):
     assert set(re.findall(r"(?m)^```(.*)", text)[::2]) <= {"python", "sh", "pycon", "text"}
 
 
+@pytest.mark.parametrize("name", ["README.md", "docs/benchmarks.md"])
+def test_the_tables_are_the_records(name):
+    text = (ROOT / name).read_text(encoding="utf-8")
+    without_tables = re.sub(r"(?m)(?<=-->\n)\n(\|.*\n)+", "", text)
+    assert without_tables != text and pages.filled(without_tables) == text
+
+
+def test_the_figures_in_prose_are_the_records():
+    def row(record, title, label):
+        return next(row for row in pages.rows(record, title) if label in row.values())
+
+    race = row("site_race.json", "Seconds to a validation loss of 2.2", "local_demo")
+    slow, fast = (race[f"× sooner at {rate} Mbit/s"] for rate in (20, 100))
+    calm, eventful = (
+        row("site_faults.json", "Runs", name)["loss"] for name in ("undisturbed", "with the events")
+    )
+    recipe = row("quality.md", "Small workload", "DeMo, recipe")["× less than bfloat16"]
+    adamw = [float(r["loss"]) for r in pages.rows("quality.md", "The search for AdamW's settings")]
+    assert adamw[9] - adamw[0] < 0.01
+    phrases = {
+        "README.md": [f"{slow:.1f}× at 20 Mbit/s, and {fast:.1f}× at 100"],
+        "docs/benchmarks.md": [
+            f"loss of {eventful:.2f}, against {calm:.2f} undisturbed",
+            f"At {recipe}× fewer bytes",
+            f"in {len(adamw)} runs whose best ten lie within 0.01",
+        ],
+    }
+    for name, expected in phrases.items():
+        text = " ".join((ROOT / name).read_text(encoding="utf-8").split())
+        assert [phrase for phrase in expected if phrase not in text] == []
+
+
+def test_the_citation_has_this_version():
+    assert f"\nversion: {dx.__version__}\n" in (ROOT / "CITATION.cff").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/existing_loop.md", "docs/clusters.md"])
+def test_the_documented_mesh_spans_two_slices(name, monkeypatch):
+    fields = ["id", "process_index", "slice_index", "platform", "device_kind"]
+    device = dataclasses.make_dataclass("Device", fields, frozen=True)
+    devices = [device(i, i // 4, i // 4, "gpu", "H100") for i in range(8)]
+    with pytest.raises(ValueError, match="multi-slice"):
+        jax.make_mesh((8,), ("dp",), devices=devices)
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    names = {}
+    exec(blocks(ROOT / name, "python")[0].split("jax.set_mesh")[0], names)
+    workers = names["mesh"].devices.reshape(names["mesh"].shape["dp"], -1)
+    assert workers.size == 8 and all(len({d.slice_index for d in own}) == 1 for own in workers)
+
+
 @slow
 @pages_with("python")
 def test_python_blocks(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    run(tmp_path, sys.executable, "page.py", JAX_NUM_CPU_DEVICES="8")
+    printed = run(tmp_path, sys.executable, "page.py", JAX_NUM_CPU_DEVICES="8")
+    shown = r"(?ms)^print\([^\n]*\n```\n\n```text\n(.*?)^```"
+    for output in re.findall(shown, page.read_text(encoding="utf-8")):
+        assert output in printed
+
+
+@slow
+def test_the_pictures_can_be_drawn(tmp_path):
+    run(tmp_path, sys.executable, ROOT / "docs/pictures/draw.py")
+    drawn, kept = ({p.name for p in x.glob("*.png")} for x in (tmp_path, ROOT / "docs/pictures"))
+    assert drawn == kept
 
 
 @slow
@@ -68,7 +132,7 @@ def test_shell_blocks(page, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("name", ["demo", "onebit", "domino"])
+@pytest.mark.parametrize("name", ["local_demo", "demo", "onebit", "domino"])
 def test_notebooks_run_and_plot(name):
     convert = ("-m", "nbconvert", "--execute", "--to", "notebook", "--stdout", f"{name}.ipynb")
     assert "image/png" in run(ROOT / "notebooks", sys.executable, *convert)
@@ -111,5 +175,10 @@ def test_benchmarks_give_the_recorded_rows_at_a_small_size(command, record, tmp_
 def test_the_quality_tables_follow_from_the_recorded_runs(tmp_path):
     recorded = ROOT / "benchmarks/results"
     shutil.copy(recorded / "quality.jsonl", tmp_path)
+    # Finding all the bytes again takes minutes, so only the headline's are.
+    sizes = json.loads((recorded / "quality_bytes.json").read_text())
+    for one in local.HEADLINE.values():
+        sizes = {key: size for key, size in sizes.items() if traffic.fingerprint(one) not in key}
+    (tmp_path / "quality_bytes.json").write_text(json.dumps(sizes))
     run(tmp_path, sys.executable, "-m", "benchmarks.quality", "--out", ".")
     assert (tmp_path / "quality.md").read_bytes() == (recorded / "quality.md").read_bytes()

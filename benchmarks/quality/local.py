@@ -36,6 +36,11 @@ def with_workers(optimizer: str, rate: float, workers: int, **settings: Any) -> 
 
 
 SITES = RARE | {"delay": 1}
+HEADLINE = {
+    **{name: SMALL_WORKLOAD[name] for name in ("AdamW", "Muon, dense")},
+    "local_demo": DEFAULTS,
+    "local_demo, as on sites": variant(**SITES),
+}
 SITES_SEARCH = [
     variant(**SITES),
     variant(0.008, **SITES, outer_momentum=0.0, outer_gain=0.6),

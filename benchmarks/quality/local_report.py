@@ -27,6 +27,19 @@ def claim(name: str, ours: Run, baseline: Run, seeds: tuple[int, ...], results: 
     }
 
 
+def headline(name: str, run: Run, results: Results) -> Row:
+    cost = traffic.cost(run)
+    saving = 1 if run.optimizer in traffic.DENSE else traffic.compiled_saving(run)
+    return {
+        "optimizer": name,
+        "parameters": cost.dense // 2,
+        "validation loss": f"{np.mean([loss(one, results) for one in local.on_seeds(run)]):.3f}",
+        "upload, kB a step": cost.dense / saving / 1e3,
+        "download, kB a step": cost.download / 1e3,
+        "× less upload": saving,
+    }
+
+
 def point(name: str, guesses: list[Run], results: Results) -> Row:
     run = local.best(guesses, results)
     cost = traffic.cost(run)
@@ -46,6 +59,7 @@ def tables(results: Results) -> dict[str, list[Row]]:
         claim(name, *pair, local.SEEDS, results) for name, pair in local.claims(results).items()
     ]
     return {
+        "Headline": [headline(name, run, results) for name, run in local.HEADLINE.items()],
         "`local_demo` on seeds that no search saw": [
             *claims,
             claim("3.2M parameters, 1,500 steps", *local.LARGER, local.SEEDS[:1], results),

@@ -8,11 +8,6 @@ from benchmarks.quality.experiments import PAPERS, SMALL_WORKLOAD, Results, loss
 from benchmarks.quality.store import METRIC_STRIDE
 from benchmarks.quality.workload import Run
 
-HEADLINE = {
-    **{name: SMALL_WORKLOAD[name] for name in ("AdamW", "Muon, dense")},
-    "local_demo": local.DEFAULTS,
-    "local_demo as on sites": local.variant(**local.SITES),
-}
 DEMO_PANELS = 6
 
 
@@ -24,7 +19,7 @@ def smoothed(run: Run, results: Results, window: int = 20) -> tuple[np.ndarray, 
 def loss_against_bytes(results: Results) -> Figure:
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
-    for name, searched in HEADLINE.items():
+    for name, searched in local.HEADLINE.items():
         runs = local.on_seeds(searched)
         run, final = runs[0], np.mean([loss(run, results) for run in runs])
         steps, losses = smoothed(run, results)

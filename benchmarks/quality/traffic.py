@@ -33,11 +33,15 @@ class Cost(NamedTuple):
     exchange: int
 
 
+def fingerprint(run: Run) -> str:
+    """The same for runs that differ only in what changes no bytes."""
+    return hashlib.sha256(dataclasses.replace(run, rate=0.0, seed=0).key.encode()).hexdigest()[:12]
+
+
 def _kept(fn: Callable[[Run], Any]) -> Callable[[Run], Any]:
     @functools.wraps(fn)
     def look_up(run: Run) -> Any:
-        same_bytes = dataclasses.replace(run, rate=0.0, seed=0)
-        key = f"{fn.__name__} {hashlib.sha256(same_bytes.key.encode()).hexdigest()[:12]}"
+        key = f"{fn.__name__} {fingerprint(run)}"
         if key not in KNOWN:
             KNOWN[key] = fn(run)
         return KNOWN[key]

@@ -284,7 +284,7 @@ def distribute(
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax, demo_optax as dx
-        >>> mesh = jax.make_mesh((jax.device_count(),), ("dp",))
+        >>> mesh = jax.sharding.Mesh(jax.devices(), ("dp",))
         >>> tx = dx.distribute(dx.demo(1e-3, axis_name="dp"), mesh, "dp")
         >>> state = tx.init({"w": jnp.ones((64, 64))})
         >>> len(optax.tree.get(state, "residual")["w"]) == jax.device_count()
