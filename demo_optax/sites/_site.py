@@ -232,18 +232,24 @@ def join(
     return Site(store, tx, name=name, quorum=quorum, grace=grace, keep_pace=keep_pace)
 
 
+def _with_values(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
+
+
 def load(store: Any, tx: optax.GradientTransformation, params: optax.Params) -> optax.Params:
     """The run's latest shared weights, from its store alone. It only reads.
 
     Args:
         store: As for `join`.
         tx: The run's optimizer, with which the rounds since the last snapshot are replayed.
-        params: Arrays that are shaped and sharded as the result should be.
+        params: Arrays or `jax.ShapeDtypeStruct`s, shaped and sharded as the result should be.
 
     Returns:
         A tree like `params`, in float32.
     """
-    recipe_for = _tx.recipe_of(tx)
+    recipe_for, params = _tx.recipe_of(tx), jax.tree.map(_with_values, params)
     state = _tx.site_tx(recipe_for).init(params)
     objects = _store.Store(_store.connect(store, create=False), _store.Runtime())
     run = _host.lead(lambda: _snapshots.read_run(objects))

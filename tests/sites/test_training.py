@@ -127,3 +127,14 @@ def test_a_kept_run_loads_and_goes_on(format, tmp_path):
     assert_close(dx.sites.load(store, local_demo(delay=1), random_tree(SHAPES, seed=9)), expected)
     with dx.sites.join(store, local_demo(delay=1), name="c", grace=0.1) as site:
         assert train(site, 84)[1].applied == 41 and site.members == {"c": 2}
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_the_weights_load_from_shapes_alone(explicit):
+    store, mesh = KEPT / "format1", make_mesh(explicit, fsdp=2)
+    with jax.set_mesh(mesh):
+        shapes = jax.eval_shape(lambda: jax.tree.map(jnp.zeros_like, PARAMS))
+        shapes["w"] = shapes["w"].update(sharding=jax.NamedSharding(mesh, P("fsdp")))
+        loaded = dx.sites.load(store, local_demo(delay=1), shapes)
+    assert_close(loaded, dict(np.load(store / "weights.npz")))
+    assert loaded["w"].addressable_data(0).shape == (16, 16)
