@@ -1,5 +1,6 @@
 """Gives the tests and doctests eight CPU devices, before JAX starts."""
 
+import gc
 import os
 from importlib.metadata import version
 
@@ -7,7 +8,10 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 # The tests spend their time compiling small programs, so the machine code may be slow.
 flags = "--xla_cpu_opt_preset=FAST_COMPILE --xla_backend_optimization_level=0"
+flags += " --xla_cpu_parallel_codegen_split_count=1"
 if version("jaxlib").startswith("0.10."):  # later versions have no such flag
     flags += " --xla_cpu_use_fusion_emitters=false"
 # An empty XLA_FLAGS gives the compiler that users have.
 os.environ.setdefault("XLA_FLAGS", flags)
+# Tracing makes so many objects that Python's usual pace of collecting them slows the tests.
+gc.set_threshold(200_000, 20, 100)

@@ -87,6 +87,7 @@ def test_traffic_needs_a_compiled_program():
         (2048, 2, 2416.6, 6.89),
     ],
 )
+@pytest.mark.slow
 def test_plan_reproduces_the_demo_papers_table(width, top_k, dense, megabytes):
     plan = dx.plan(dx.demo(0.1, top_k=top_k, axis_name="dp"), olmo(width), "dp", 64)
     # The original spends 96 bits on a coefficient where we spend 28.
@@ -134,6 +135,7 @@ def test_plan_tells_leaves_of_one_shape_apart(specs):
     ],
     ids=["onebit", "dense"],
 )
+@pytest.mark.slow
 def test_the_break_even_of_a_mixture(other, shape):
     tx = optax.partition({"demo": dx.demo(0.1, axis_name="dp"), "other": other}, ["demo", "other"])
     params = shapes_of((4096, 4096), shape)

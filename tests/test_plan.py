@@ -68,6 +68,7 @@ def test_the_leaves_add_up_to_the_upload(tx, rules, sharded):
 @pytest.mark.parametrize(
     "name", ["AdamW, float32", "AdamW, bfloat16", "DeMo", "1-bit Adam", "1-bit LAMB"]
 )
+@pytest.mark.slow
 def test_times_on_a_mesh_agree_with_the_slow_link(name):
     rows, plan = recorded("slow_link"), dx.plan(OPTIMIZERS[name], RACED, "dp", 2)
     row = rows.get(name) or rows[f"{name}, onebit step"]
@@ -78,6 +79,7 @@ def test_times_on_a_mesh_agree_with_the_slow_link(name):
         )
 
 
+@pytest.mark.slow
 def test_times_with_latency_agree_with_the_sites_race():
     rows = recorded("site_race")
     ours, diloco = (
@@ -97,6 +99,7 @@ def test_times_with_latency_agree_with_the_sites_race():
             assert 1000 * seconds == pytest.approx(rows[name][f"{rate} Mbit/s"], rel=0.2)
 
 
+@pytest.mark.slow
 def test_the_advice_hides_the_link_and_twice_the_coefficients_would_not():
     link = {"bandwidth": 1e5, "round_trip": 0.1, "step_time": 0.2}
     advice = dx.plan(dx.dense_mean("dp"), PARAMS, "dp", 4, **link).link

@@ -13,6 +13,7 @@ def exported(fn, *args):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_training_step(name):
     _, step, args = training_step(OPTIMIZERS[name], make_mesh(dp=2, fsdp=4))
     assert exported(step, *args).count("stablehlo.all_gather") == 1 + (name == "zero_one_adam")
@@ -43,6 +44,7 @@ def test_each_sublayer_of_each_tile_is_fenced_forwards_and_backwards():
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.slow
 def test_a_deep_llama_is_the_program_of_a_shallow_one(sequence_parallel):
     def lines(layers):
         workload = Workload(layers=layers, sequence_parallel=sequence_parallel, remat=True)

@@ -63,7 +63,11 @@ CASES = {
     "diloco_late": Case(diloco, {"delay": 1}, "sync", SUM, saving=1, static_args=("delay",)),
 }
 
-every_optimizer = pytest.mark.parametrize("name", CASES)
+# These share nearly all of their machinery with another case.
+_VARIANTS = ("demo_local_muon", "onebit_lamb", "onebit_mean", "local_demo_late")
+every_optimizer = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in _VARIANTS)) for name in CASES]
+)
 
 # Twelve steps pass through every phase, and end on an exchange.
 STEPS, WORKERS = 12, 4

@@ -2,12 +2,14 @@
 
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 
 from tests.contract.cases import CASES, GRADS, PARAMS, PHASES, loop_on
 from tests.helpers import assert_equal, at, save
 from tests.launch import free_address, run_together
 
 
+@pytest.mark.slow
 def test_two_processes_resume_bit_exactly_in_every_phase(tmp_path):
     saved, expected = {}, {}
     for name in CASES:

@@ -25,6 +25,7 @@ def test_each_optimizer_learns_and_reports_its_bytes(optimizer, train, tmp_path)
     assert optimizer == "adamw" or log["upload"]["onebit step"] < dense / 20
 
 
+@pytest.mark.slow
 def test_demo_resumes_on_another_mesh_and_refuses_another_model(train, tmp_path, capsys):
     first = train(tmp_path, "--workers", 8)
     assert first["validation"][-1]["loss"] < first["train_loss"][0] - 0.5
@@ -63,6 +64,7 @@ def test_local_demo_resumes_with_a_payload_in_flight(train, tmp_path, capsys):
     assert second["validation"][-1]["loss"] < first["validation"][-1]["loss"] - 0.2
 
 
+@pytest.mark.slow
 def test_domino_under_demo_matches_the_untiled_run(train, tmp_path):
     mesh = ("--workers", 2, "--fsdp", 2, "--tensor", 2, "--update-rule", "sign", "--steps", 10)
     tiled, untiled = (train(tmp_path / str(n), *mesh, "--tiles", n) for n in (2, 1))

@@ -21,10 +21,10 @@ def stormy(seed, **more):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 2000), marks=pytest.mark.slow)], ids=str
+    "first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in range(50, 2000, 50))]
 )
-def test_no_two_sites_ever_apply_different_rounds(seeds):
-    for seed in seeds:
+def test_no_two_sites_ever_apply_different_rounds(first):
+    for seed in range(first, first + 50):
         world = stormy(seed)
         end = world.history[world.rounds - world.delay]
         assert world.finished == dict.fromkeys("abc", end), seed
