@@ -163,7 +163,7 @@ def test_benchmarks_give_the_recorded_rows_at_a_small_size(command, record, tmp_
         return [row for table in tables.values() if isinstance(table, list) for row in table]
 
     run(tmp_path, sys.executable, "-m", *f"benchmarks.{command} --out results.json".split())
-    recorded = rows(ROOT / f"benchmarks/results/{record}.json")
+    recorded = rows(pages.RESULTS / f"{record}.json")
     for new, old in zip(rows(tmp_path / "results.json"), recorded, strict=True):
         labels = {key: value for key, value in old.items() if not isinstance(value, float)}
         assert new.keys() == old.keys() and labels.items() <= new.items()
@@ -173,7 +173,7 @@ def test_benchmarks_give_the_recorded_rows_at_a_small_size(command, record, tmp_
 
 @slow
 def test_the_quality_tables_follow_from_the_recorded_runs(tmp_path):
-    recorded = ROOT / "benchmarks/results"
+    recorded = pages.RESULTS
     shutil.copy(recorded / "quality.jsonl", tmp_path)
     # Finding all the bytes again takes minutes, so only the headline's are.
     sizes = json.loads((recorded / "quality_bytes.json").read_text())

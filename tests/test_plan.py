@@ -1,6 +1,5 @@
 """`plan`'s leaves, and its times against the recorded benchmarks."""
 
-import json
 import pickle
 
 import jax
@@ -10,11 +9,11 @@ from flax import nnx
 from lm.model import LanguageModel
 
 import demo_optax as dx
+from benchmarks import pages
 from benchmarks.sites import contest
 from benchmarks.slow_link.optimizers import OPTIMIZERS
 from demo_optax import _plan
 from demo_optax.analysis.link import Link
-from tests.launch import ROOT
 
 SHAPES = {"embed": (1024, 64), "kernel": (3, 128, 256), "bias": (256,)}
 PARAMS = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in SHAPES.items()}
@@ -22,8 +21,7 @@ RACED = nnx.state(nnx.eval_shape(lambda: LanguageModel(width=256, layers=4, rngs
 
 
 def recorded(name):
-    tables = json.loads((ROOT / f"benchmarks/results/{name}.json").read_text())
-    return {row["optimizer"]: row for row in tables["Milliseconds a step"]}
+    return {row["optimizer"]: row for row in pages.rows(f"{name}.json", "Milliseconds a step")}
 
 
 def test_local_demos_leaves():

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from benchmarks.quality import linen_models
 from benchmarks.quality.experiments import (
     ADAMW,
@@ -29,6 +31,10 @@ def variant(rate: float = RATE, **settings: Any) -> Run:
 
 def on_seeds(run: Run, seeds: tuple[int, ...] = SEEDS) -> list[Run]:
     return [dataclasses.replace(run, seed=seed) for seed in seeds]
+
+
+def losses(run: Run, results: Results, seeds: tuple[int, ...] = SEEDS) -> np.ndarray:
+    return np.array([loss(one, results) for one in on_seeds(run, seeds)])
 
 
 def with_workers(optimizer: str, rate: float, workers: int, **settings: Any) -> Run:

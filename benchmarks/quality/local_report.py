@@ -1,7 +1,5 @@
 """Tables of the experiments on `local_demo`."""
 
-import numpy as np
-
 from benchmarks.measure import Row
 from benchmarks.quality import local, report, traffic
 from benchmarks.quality.experiments import Results, loss, rate_search, tuned
@@ -9,10 +7,7 @@ from benchmarks.quality.workload import Run
 
 
 def claim(name: str, ours: Run, baseline: Run, seeds: tuple[int, ...], results: Results) -> Row:
-    own, other = (
-        np.array([loss(run, results) for run in local.on_seeds(side, seeds)])
-        for side in (ours, baseline)
-    )
+    own, other = (local.losses(side, results, seeds) for side in (ours, baseline))
     cost = traffic.cost(ours)
     return {
         "run": name,
@@ -33,7 +28,7 @@ def headline(name: str, run: Run, results: Results) -> Row:
     return {
         "optimizer": name,
         "parameters": cost.dense // 2,
-        "validation loss": f"{np.mean([loss(one, results) for one in local.on_seeds(run)]):.3f}",
+        "validation loss": f"{local.losses(run, results).mean():.3f}",
         "upload, kB a step": cost.dense / saving / 1e3,
         "download, kB a step": cost.download / 1e3,
         "× less upload": saving,

@@ -20,8 +20,7 @@ def loss_against_bytes(results: Results) -> Figure:
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
     for name, searched in local.HEADLINE.items():
-        runs = local.on_seeds(searched)
-        run, final = runs[0], np.mean([loss(run, results) for run in runs])
+        run, final = local.on_seeds(searched)[0], local.losses(searched, results).mean()
         steps, losses = smoothed(run, results)
         megabytes = np.cumsum(traffic.uploads(run, results))[steps - 1] / 1e6
         axes.semilogx(megabytes, losses, label=f"{name} ({final:.2f})")
