@@ -1,7 +1,8 @@
 """What a release promises, and the command that records it.
 
 With that release first on the path: python -m tests.release.pins tests/data/releases/COMMIT
-Run it on each JAX version, since temporary memory differs between them.
+Run it on each JAX version, since temporary memory differs between them. `programs` and `stores`
+record the rest.
 """
 
 import dataclasses
@@ -10,6 +11,7 @@ import importlib
 import inspect
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -61,8 +63,11 @@ def signatures():
 
 
 def flags(optimizer):
-    """The example's settings, as its defaults make them."""
-    parsed = vars(options.parse(["--optimizer", optimizer] if optimizer else []))
+    """An example's settings, as its defaults make them."""
+    if optimizer == "sites":
+        parsed = vars(options.parse_for_sites([]))
+    else:
+        parsed = vars(options.parse(["--optimizer", optimizer] if optimizer else []))
     return parsed | {"out": str(parsed["out"].relative_to(Path.cwd().resolve()))}
 
 
@@ -131,7 +136,7 @@ def record(folder):
     if (folder / "checkpoints").exists():
         return
     write("signatures", signatures())
-    write("flags", {name: flags(name) for name in ("", *options.RATES)})
+    write("flags", {name: flags(name) for name in ("", "sites", *options.RATES)})
     classes = {}
     cases = [f"{name}-{kind}" for name in CASES for kind in ("plain", "wrapped")]
     tree = {}
@@ -141,6 +146,10 @@ def record(folder):
         end, _ = loop(case).run(params, state, after)[-1]
         tree[case] = {"params": params, "state": state, "end": end}
         classes |= state_classes(state)
+    with tempfile.TemporaryDirectory() as store:
+        site = dx.sites.join(store, dx.local_demo(0.1), name="a")
+        with site:
+            classes |= state_classes(site.tx.init(PARAMS))
     write("state_classes", classes)
     save(folder / "checkpoints", tree)
     # Orbax writes the absolute path here.
