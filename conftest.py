@@ -3,6 +3,7 @@
 import gc
 import os
 from importlib.metadata import version
+from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
@@ -13,5 +14,8 @@ if version("jaxlib").startswith("0.10."):  # later versions have no such flag
     flags += " --xla_cpu_use_fusion_emitters=false"
 # An empty XLA_FLAGS gives the compiler that users have.
 os.environ.setdefault("XLA_FLAGS", flags)
+# Processes that run the same program compile it once, and a second run of the tests not at all.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).with_name(".jax_cache")))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # Tracing makes so many objects that Python's usual pace of collecting them slows the tests.
 gc.set_threshold(200_000, 20, 100)

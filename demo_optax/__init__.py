@@ -6,11 +6,10 @@ The public API is each `__all__`, here and in `domino`, `exchange`, `hooks`, `nn
 import importlib
 from typing import Any
 
-from demo_optax import domino, exchange, hooks
-from demo_optax._plan import plan
+from demo_optax import _moved, domino, exchange, hooks  # noqa: F401
 from demo_optax.analysis.drift import replica_drift
 from demo_optax.analysis.metrics import metrics
-from demo_optax.analysis.plan import Plan
+from demo_optax.analysis.plan import Plan, plan
 from demo_optax.analysis.report import Collective, Traffic
 from demo_optax.analysis.traffic import traffic
 from demo_optax.exchange import OneBitErrors, ScaleByDemoState

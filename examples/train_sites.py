@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import functools
 import signal
-import subprocess
 import sys
 import urllib.parse
 import zlib
@@ -19,12 +18,11 @@ import optax
 import orbax.checkpoint as ocp
 from etils import epath
 from flax import nnx
-from lm import cluster, options, safety, text
+from lm import cluster, local_sites, options, safety, text
 from lm.model import LanguageModel
 
 import demo_optax as dx
 
-LOCAL_SITES = ("lima", "paris", "tokyo")
 VALIDATION_ROWS = 256
 
 
@@ -45,7 +43,7 @@ def own_folder(args: argparse.Namespace) -> epath.Path:
 
 
 def describe(site: dx.sites.Site, loss: float, every: int) -> str:
-    members = (name + f" ({n} steps)" * (n < every) for name, n in site.members.items())
+    members = (name if n == every else f"{name} ({n} steps)" for name, n in site.members.items())
     return (
         f"step {site.step:>5}  loss {loss:.3f}  up {site.uploaded / 1e3:,.0f} kB  "
         f"down {site.downloaded / 1e3:,.0f} kB  last round: {', '.join(members) or 'none yet'}"
@@ -138,25 +136,11 @@ def train(args: argparse.Namespace) -> tuple[Any, float]:
         return site.shared_params(opt_state), final
 
 
-def start_local_sites() -> None:
-    with contextlib.ExitStack() as stack:
-        sites = []
-        for name in LOCAL_SITES:
-            command = [sys.executable, *sys.argv, "--name", name]
-            sites.append(stack.enter_context(subprocess.Popen(command)))
-            stack.callback(sites[-1].terminate)
-        ids = ", ".join(f"{name} {site.pid}" for name, site in zip(LOCAL_SITES, sites, strict=True))
-        print(f"Kill one of these processes, and the others go on: {ids}", flush=True)
-        codes = [site.wait() for site in sites]
-        if 0 not in codes:
-            sys.exit("error: no site finished. Their messages are above.")
-
-
 if __name__ == "__main__":
     arguments = options.parse_for_sites()
     # So that a site which is told to end leaves the run, and no one waits for it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Ended by SIGTERM."))
     try:
-        start_local_sites() if arguments.name is None else train(arguments)
+        local_sites.start() if arguments.name is None else train(arguments)
     except (ValueError, OSError, RuntimeError) as error:
         sys.exit(f"error: {error}")

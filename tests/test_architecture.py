@@ -1,20 +1,22 @@
 """What `local_demo` reads from real models' parameters."""
 
+import pickle
 import warnings
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import linen, nnx
 from optax.contrib import MuonDimensionNumbers
 
 import demo_optax as dx
 from benchmarks.quality import linen_models as models
-from demo_optax import _trees
-from demo_optax.optimizers._architecture import Reader
-from tests.helpers import assert_equal, random_tree
+from demo_optax._base import _trees
+from demo_optax.optimizers import _architecture
+from tests.helpers import assert_equal, random_tree, save
 
 KEY = jax.random.key(0)
 
@@ -23,7 +25,7 @@ def read(params, dimensions=None):
     """Each leaf's rule, and the count and sorted sides of its matrices or vectors."""
     found = {}
     for (path, leaf), part in zip(
-        jax.tree.leaves_with_path(params), Reader(dimensions)(params), strict=True
+        jax.tree.leaves_with_path(params), _architecture.read(params, dimensions), strict=True
     ):
         count, *sides = part.view.shape(leaf.shape)
         found["/".join(_trees.param_name(path))] = (part.rule, count, *sorted(sides))
@@ -171,14 +173,38 @@ def test_shapes_of_other_libraries(case):
     assert read(params) == {name: part for name, (_, part) in CASES[case].items()}
 
 
-def test_named_axes_decide_even_where_only_init_sees_them():
+def test_named_axes_decide():
     value, names = jnp.ones((64, 3, 96)), ("embed", "layers", "mlp")
     variable = nnx.Param(value, out_sharding=names, eager_sharding=False)
     assert read({"w": value}) == {"w": matrices(64, 3, 96)}
     for box in (linen.Partitioned(value, names), variable):
         assert read({"w": box}) == {"w": matrices(3, 64, 96)}
-        reader = Reader()
-        assert reader({"w": box}) == reader({"w": value})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: dx.local_demo(0.1, every=1),
+        lambda: dx.demo(0.1, update_rule="muon", muon_weight_dimension_numbers="auto"),
+        lambda: dx.demo(0.1, update_rule="local_muon", muon_weight_dimension_numbers="auto"),
+    ],
+)
+def test_names_that_only_init_sees_are_in_the_state_and_not_in_the_optimizer(make, tmp_path):
+    plain = random_tree({"w": (16, 3, 24)})
+    named = {"w": nnx.Param(plain["w"], out_sharding=(None, "layers", None), eager_sharding=False)}
+
+    def update(tx, state):
+        return jax.jit(tx.update)(plain, state, plain)[0]["w"]
+
+    used = make()
+    before, state = update(used, used.init(plain)), nnx.as_pure(used.init(named))
+    assert_equal(update(used, used.init(plain)), before)
+    by_layer = update(make(), state)
+    assert jnp.abs(by_layer - before).max() > 0.01
+    save(tmp_path / "state", state)
+    restored = ocp.StandardCheckpointer().restore(tmp_path / "state", state)
+    for kept in (restored, pickle.loads(pickle.dumps(state))):
+        assert_equal(update(used, kept), by_layer)
 
 
 def test_demo_warns_of_a_scan_and_can_read_it():

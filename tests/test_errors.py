@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
 from tests.contract.cases import CASES, every_optimizer
-from tests.helpers import make_mesh, place
+from tests.helpers import assert_equal, make_mesh, place
 
 PARAMS = {"w": np.ones((8, 8), np.float32)}
 MESH = make_mesh(dp=4)
@@ -167,3 +167,40 @@ def test_wrappers_in_the_wrong_order():
         dx.state_specs(optax.chain(tx), PARAMS)
     with pytest.raises(ValueError, match="every_k"):
         dx.accumulate(DEMO, 0)
+
+
+def test_a_losss_own_error_reaches_the_user_at_once():
+    calls = []
+
+    def loss(params, x):
+        calls.append(x)
+        raise ValueError("the labels are missing")
+
+    with pytest.raises(ValueError, match="the labels are missing") as caught:
+        dx.worker_grads(loss, MESH, "dp")(np.ones(2), None, np.ones((8, 2)))
+    assert len(calls) == 1 and not isinstance(caught.value.__context__, ValueError)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        dx.demo(0.1, axis_name="dp"),
+        dx.demo(0.1, update_rule="local_muon", axis_name="dp"),
+        dx.scale_by_demo(axis_name="dp"),
+        dx.local_demo(0.1, axis_name="dp"),
+        dx.local_steps(optax.adam(0.1), optax.sgd(1.0), every=2, axis_name="dp"),
+        dx.compressed_mean(dx.exchange.LowRank(1), "dp"),
+    ],
+)
+def test_init_outside_a_map_gives_the_state_that_it_gives_inside(tx):
+    params = {"w": np.ones((8, 8), np.float32)}
+    inside = jax.vmap(lambda _: tx.init(params), out_axes=None, axis_name="dp")(np.arange(3))
+    assert_equal(tx.init(params), inside)
+
+
+@pytest.mark.parametrize(
+    "tx", [dx.local_demo(0.1, delay=1, axis_name="dp"), dx.onebit_mean("dp")], ids=["late", "1 bit"]
+)
+def test_a_state_with_a_part_for_each_worker_needs_the_map(tx):
+    with pytest.raises(ValueError, match="axis_name 'dp' is not a mapped axis here"):
+        tx.init({"w": np.ones((8, 8), np.float32)})

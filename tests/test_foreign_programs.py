@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import demo_optax as dx
-from demo_optax.analysis import _collectives
+from demo_optax.analysis.plan import _collectives
 from demo_optax.analysis.traffic import read
 
 MESH, SLICES = {"dp": 2, "fsdp": 4}, [0] * 4 + [1] * 4

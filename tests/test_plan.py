@@ -12,8 +12,9 @@ import demo_optax as dx
 from benchmarks import pages
 from benchmarks.sites import contest
 from benchmarks.slow_link.optimizers import OPTIMIZERS
-from demo_optax import _plan
-from demo_optax.analysis.link import Link
+from demo_optax.analysis.plan import _advice
+from demo_optax.analysis.plan._link import Link
+from tests.sites import simulation
 
 SHAPES = {"embed": (1024, 64), "kernel": (3, 128, 256), "bias": (256,)}
 PARAMS = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in SHAPES.items()}
@@ -72,7 +73,7 @@ def test_times_on_a_mesh_agree_with_the_slow_link(name):
     row = rows.get(name) or rows[f"{name}, onebit step"]
     for rate in (20, 100, 1000):
         link = Link(rate * 1e6, 0.0, row["unlimited"] / 1000)
-        assert 1000 * _plan._times(plan, link).on_mesh == pytest.approx(
+        assert 1000 * _advice._times(plan, link).on_mesh == pytest.approx(
             row[f"{rate:,} Mbit/s"], rel=0.2
         )
 
@@ -88,13 +89,25 @@ def test_times_with_latency_agree_with_the_sites_race():
     adams_step = rows["DiLoCo"]["100 Mbit/s"] / 1000
     for rate in (20, 100):
         link = Link(rate * 1e6, 0.1, rows["local_demo"]["alone"] / 1000)
-        predicted = {"local_demo": _plan._times(ours, link).on_sites}
+        predicted = {"local_demo": _advice._times(ours, link).on_sites}
         link = Link(rate * 1e6, 0.1, adams_step)
-        predicted["AdamW, bfloat16"] = _plan._times(adamw, link).on_mesh
+        predicted["AdamW, bfloat16"] = _advice._times(adamw, link).on_mesh
         if rate == 20:
-            predicted["DiLoCo"] = _plan._times(diloco, link).on_sites
+            predicted["DiLoCo"] = _advice._times(diloco, link).on_sites
         for name, seconds in predicted.items():
             assert 1000 * seconds == pytest.approx(rows[name][f"{rate} Mbit/s"], rel=0.2)
+
+
+@pytest.mark.parametrize("round_trip, payloads_a_second", [(0.1, 1e3), (0.4, 1e3), (0.1, 1.0)])
+def test_a_round_on_sites_takes_as_long_as_in_the_simulation(round_trip, payloads_a_second):
+    world = simulation.World(0, simulation.Faults(jitter=0), delay=0, rounds=30)
+    link = simulation.Link(round_trip / 2, payloads_a_second, payloads_a_second)
+    for name in "abc":
+        world.start(name, link=link)
+    ends, computing = world.run().lives["a"].ends, simulation.EVERY * simulation.STEP
+    estimate = Link(8 * payloads_a_second, round_trip, simulation.STEP)
+    waiting = simulation.EVERY * estimate.on_sites(1, 3, simulation.EVERY, False) - computing
+    assert waiting == pytest.approx((ends[30] - ends[10]) / 20 - computing, rel=0.25)
 
 
 @pytest.mark.slow
@@ -105,7 +118,7 @@ def test_the_advice_hides_the_link_and_twice_the_coefficients_would_not():
     assert advice.methods["bfloat16 all-reduce"].on_mesh > 100 * 0.2
     assert advice.methods["demo"].on_sites is None
     more = dx.local_demo(0.1, every=16, top_k=2 * advice.top_k, delay=1, axis_name="dp")
-    assert _plan._times(dx.plan(more, PARAMS, "dp", 4), Link(**link)).on_sites > 0.2
+    assert _advice._times(dx.plan(more, PARAMS, "dp", 4), Link(**link)).on_sites > 0.2
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def local_demo_largest(rate: Any, *, top_k: int) -> Transformation:
     """`local_demo` with DeMo's own selection, which has a scale for each tile."""
     ours = dx.local_demo(rate, axis_name=AXIS, weight_decay=WEIGHT_DECAY)
     exchange = dx.exchange.Sparse(top_k=top_k, value_bits=1, average="workers")
-    tx = LocalSteps.of(lambda x: dataclasses.replace(ours.recipe(x), exchange=exchange))
+    tx = LocalSteps.of(lambda *model: dataclasses.replace(ours.recipe(*model), exchange=exchange))
     return optax.chain(CLIP, tx)
 
 

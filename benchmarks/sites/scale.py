@@ -16,7 +16,7 @@ from flax import nnx
 import demo_optax as dx
 from benchmarks import measure, shapes
 from benchmarks.sites import stores
-from demo_optax.sites import _format, _replica, _snapshots, _store, _tx
+from demo_optax.sites import _format, _learner, _programs, _snapshots, _store, _tx
 from demo_optax.sites._ledger import Ledger
 from demo_optax.sites._presence import Lease
 from examples.lm.model import LanguageModel
@@ -26,8 +26,8 @@ TX = dx.local_demo(1e-3, every=16, top_k=168, delay=1)
 
 def round_cost(place: Any, sites: int, programs: Any, state: Any, rounds: int) -> measure.Row:
     """All sites are threads here. They agree on a round together, and one applies it."""
-    replica, runtime = _replica.Replica(programs, state), _store.Runtime()
-    body, ledgers = replica.encode(), []
+    learner, runtime = _learner.JaxLearner(programs, state), _store.Runtime()
+    body, ledgers = learner.encode(), []
     for i in range(sites):
         store = _store.Store(place.store(), runtime)
         ledgers.append(Ledger(store, Lease(store, f"{i:02}", 60).sender, programs.terms, sites, 60))
@@ -41,9 +41,10 @@ def round_cost(place: Any, sites: int, programs: Any, state: Any, rounds: int) -
     runtime.stop("done")
 
     def compute() -> Any:
-        replica.outbox = _format.Header(0, 16, 0.0, replica.check()).write() + replica.encode()
-        replica.apply(sealed.payloads, [16] * sites, own=True)
-        return replica.state()
+        learner.outbox = _format.Header(0, 16, 0.0, learner.check()).write() + learner.encode()
+        learner.land(sealed.payloads, [16] * sites)
+        learner.settle(learner.outbox)
+        return learner.state()
 
     return {
         "sites": sites,
@@ -60,9 +61,9 @@ def large_model(width: int, sites: int) -> list[measure.Row]:
     params["embedding"] = params.pop(0)
     params = {str(name): leaf for name, leaf in params.items()}
     state = jax.eval_shape(_tx.site_tx(TX.recipe).init, params)
-    programs, number = _replica.Programs(TX.recipe(params), state), np.int32(0)
+    programs, number = _programs.Programs(TX.recipe(params), _tx.views(state)[1]), np.int32(0)
     inbox = jax.ShapeDtypeStruct((sites, *programs.shapes.shape), programs.shapes.dtype)
-    common = state._replace(progress=None, inner=None, outbox=None)
+    own, shared = _tx.views(state)
 
     def temporary(fn: Any, *args: Any) -> int:
         return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
@@ -78,8 +79,8 @@ def large_model(width: int, sites: int) -> list[measure.Row]:
         "the largest piece of it": _snapshots.PIECE_BYTES,
         "the largest leaf, which passes through the host": max(map(size, params.values())),
         "the state, on the devices": size(state),
-        "temporary, to encode": temporary(programs.encode, state.progress, number),
-        "temporary, to apply": temporary(programs.apply, common, number, inbox, jnp.ones(sites)),
+        "temporary, to encode": temporary(programs.encode, own, number),
+        "temporary, to apply": temporary(programs.land, shared, number, inbox, jnp.ones(sites)),
     }
     return [{"what": what, "MB": count / 1e6} for what, count in rows.items()]
 
@@ -93,7 +94,9 @@ def main() -> None:
 
     params = nnx.state(LanguageModel(width=args.width, layers=4, rngs=nnx.Rngs(0)))
     state = _tx.site_tx(TX.recipe).init(params)._replace(progress=params)
-    cost = functools.partial(round_cost, programs=_replica.Programs(TX.recipe(params), state))
+    cost = functools.partial(
+        round_cost, programs=_programs.Programs(TX.recipe(params), _tx.views(state)[1])
+    )
     with tempfile.TemporaryDirectory() as folder, stores.seaweed(Path(folder)) as server:
         rows = [
             cost(stores.Bucket(server, str(n)), n, state=state, rounds=args.rounds)

@@ -1,7 +1,6 @@
 """Checking that arrays which are typed as replicated really are."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,8 @@ import optax
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _checks, _shards, _specs, _trees
+from demo_optax._base import _checks, _trees
+from demo_optax._layout import _shards, _specs
 
 
 def replica_drift(params: optax.Params, mesh: jax.sharding.Mesh, axis_name: str) -> jax.Array:
@@ -47,7 +47,10 @@ def _spread(leaf: jax.Array, axes: tuple[str, ...]) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _drift(
-    leaves: list[jax.Array], mesh: Any, axis_name: str, splits: tuple[_shards.DimAxes, ...]
+    leaves: list[jax.Array],
+    mesh: jax.sharding.Mesh,
+    axis_name: str,
+    splits: tuple[_shards.DimAxes, ...],
 ) -> jax.Array:
     replicated = [tuple(a for a in mesh.axis_names if a not in sum(s, ())) for s in splits]
 

@@ -5,7 +5,8 @@ import collections
 import jax
 import optax
 
-from demo_optax import _trees, hooks
+from demo_optax import hooks
+from demo_optax._base import _trees
 
 Metrics = dict[str, jax.Array]
 

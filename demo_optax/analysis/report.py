@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from demo_optax import _checks
+from demo_optax._base import _checks
 
 KINDS = (
     "all-gather",

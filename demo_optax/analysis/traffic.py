@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from demo_optax import _branches
+from demo_optax._compiler import _branches
 from demo_optax.analysis import _hlo
 from demo_optax.analysis._overlap import Matmuls, Work
 from demo_optax.analysis.report import KINDS, Collective, Traffic

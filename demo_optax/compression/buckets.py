@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from demo_optax import _stacks, _xla
+from demo_optax._compiler import _xla
+from demo_optax._layout import _stacks
 from demo_optax.compression.tiling import Tiling
 
 # This bounds the temporary copy that joining makes.
@@ -20,7 +20,7 @@ class Bucket:
 
     members: tuple[int, ...]
     tilings: tuple[Tiling, ...]
-    kind: Any
+    kind: Hashable
 
     @property
     def tiling(self) -> Tiling:

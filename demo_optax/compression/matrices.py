@@ -4,12 +4,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from demo_optax._base._types import Scalar
+
+Coefficients = Sequence[Scalar] | jax.Array
 
 # Jordan et al.'s quintic, for five iterations.
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -25,7 +28,7 @@ class View:
     columns: tuple[int, ...]
 
     @classmethod
-    def of(cls, rank: int, rows: Any, columns: Any) -> "View":
+    def of(cls, rank: int, rows: int | Sequence[int], columns: int | Sequence[int]) -> "View":
         rows, columns = (tuple(int(a) % rank for a in np.ravel(axes)) for axes in (rows, columns))
         return cls(tuple(a for a in range(rank) if a not in rows + columns), rows, columns)
 
@@ -54,7 +57,7 @@ class View:
 
 
 def newton_schulz(
-    x: jax.Array, coefficients: Any, runs: Sequence[int], einsum: Callable[..., jax.Array]
+    x: jax.Array, coefficients: Coefficients, runs: Sequence[int], einsum: Callable[..., jax.Array]
 ) -> jax.Array:
     """`X ← (a + bR + cR²)·X` with `R = XXᵀ`, `sum(runs)` times, from a norm of 1.
 
@@ -71,13 +74,13 @@ def newton_schulz(
     def factor(gram: jax.Array) -> jax.Array:
         return a * identity + b * gram + c * matmul(gram, gram)
 
-    def iterate(_: Any, carry: Any) -> Any:
+    def iterate(_: object, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         gram, last, product = carry
         gram = matmul(matmul(last, gram), last)
         last = factor(gram)
         return gram, last, matmul(last, product)
 
-    def run(length: int, x: jax.Array, scale: Any = 1) -> jax.Array:
+    def run(length: int, x: jax.Array, scale: jax.Array | float = 1) -> jax.Array:
         gram = scale * (scale * einsum(f"{rows_i},{rows_j}->bij", x, x))
         carry = (gram, factor(gram), scale * factor(gram))
         *_, product = lax.fori_loop(1, length, iterate, carry) if length > 1 else carry
@@ -95,7 +98,9 @@ RUNS = {"cpu": (5,), "default": (2, 3), "tpu": (1,) * 5}
 
 
 @functools.partial(jax.jit, static_argnames="view")
-def orthogonalize(leaf: jax.Array, view: View, coefficients: Any = COEFFICIENTS) -> jax.Array:
+def orthogonalize(
+    leaf: jax.Array, view: View, coefficients: Coefficients = COEFFICIENTS
+) -> jax.Array:
     """Muon's direction: each matrix with its singular values brought near 1."""
     x = view.matrices(leaf)
     iterate = functools.partial(newton_schulz, coefficients=tuple(coefficients))

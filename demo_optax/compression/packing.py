@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from demo_optax import _xla
+from demo_optax._compiler import _xla
 
 
 def packed_size(count: int, bits: int) -> int:

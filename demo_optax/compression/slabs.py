@@ -5,13 +5,13 @@ Accelerators prefer few large kernels, and get the whole array at once.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from demo_optax._base._types import Tree
 from demo_optax.compression import quantize
 from demo_optax.compression.tiling import Tiling
 
@@ -19,8 +19,8 @@ _SLAB_ENTRIES = 2**17
 
 
 def _dispatch(
-    tiling: Tiling, whole: Callable[[], Any], sliced: Callable[[Tiling, int], Any]
-) -> Any:
+    tiling: Tiling, whole: Callable[[], Tree], sliced: Callable[[Tiling, int], Tree]
+) -> Tree:
     """Calls `sliced(slab's tiling, number of slabs)` where that pays, and `whole()` elsewhere."""
     if tiling.count * tiling.entries <= 4 * _SLAB_ENTRIES:
         return whole()
@@ -31,11 +31,15 @@ def _dispatch(
     return lax.platform_dependent(cpu=lambda: sliced(slab, rows // height), default=whole)
 
 
-def update(fn: Callable[..., Any], tiling: Tiling, tiles: jax.Array, x: jax.Array) -> Any:
+def update(
+    fn: Callable[..., tuple[jax.Array, Tree]], tiling: Tiling, tiles: jax.Array, x: jax.Array
+) -> tuple[jax.Array, Tree]:
     """`fn(tiles, the tiles of x)`, which returns new tiles, and arrays with a row for each."""
 
-    def sliced(slab: Tiling, count: int) -> Any:
-        def in_place(tiles: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
+    def sliced(slab: Tiling, count: int) -> tuple[jax.Array, Tree]:
+        def in_place(
+            tiles: jax.Array, inputs: tuple[jax.Array, jax.Array]
+        ) -> tuple[jax.Array, Tree]:
             i, rows = inputs
             new, others = fn(lax.dynamic_index_in_dim(tiles, i, keepdims=False), slab.split(rows))
             return lax.dynamic_update_index_in_dim(tiles, new, i, 0), others
@@ -47,7 +51,9 @@ def update(fn: Callable[..., Any], tiling: Tiling, tiles: jax.Array, x: jax.Arra
     return _dispatch(tiling, lambda: fn(tiles, tiling.split(x)), sliced)
 
 
-def assemble(fn: Callable[..., jax.Array], tiling: Tiling, inputs: Any, sign: bool) -> jax.Array:
+def assemble(
+    fn: Callable[..., jax.Array], tiling: Tiling, inputs: Sequence[jax.Array], sign: bool
+) -> jax.Array:
     """The array, or its sign, whose tiles `fn` makes from inputs shaped [workers, count, k]."""
 
     def whole() -> jax.Array:

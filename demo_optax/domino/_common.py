@@ -1,14 +1,14 @@
 """Fences, without which XLA merges the tiles back into one matmul and one blocking collective."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from demo_optax import _axis, _checks, _compat, _trees
+from demo_optax._base import _axis, _checks, _compat, _trees
+from demo_optax._base._types import PyTree, Tree
 
 
 def is_float(leaf: jax.Array) -> bool:
@@ -16,18 +16,18 @@ def is_float(leaf: jax.Array) -> bool:
 
 
 @jax.custom_jvp
-def _barrier(values: Any, waited_for: Any) -> Any:
+def _barrier(values: Tree, waited_for: PyTree) -> Tree:
     return lax.optimization_barrier((values, waited_for))[0]
 
 
 @functools.partial(_barrier.defjvp, symbolic_zeros=True)
-def _(primals: Any, tangents: Any) -> Any:
+def _(primals: tuple[PyTree, PyTree], tangents: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
     # JAX's own rule would put zeros through the barrier too, which it cannot always transpose.
     live = {i: t for i, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
     return _barrier(*primals), tangents[0] | lax.optimization_barrier(live)
 
 
-def fence(tree: Any, after: Any = ()) -> Any:
+def fence(tree: Tree, after: PyTree = ()) -> Tree:
     """Returns `tree` once all of it, and `after`, has been computed.
 
     A barrier may type all its results as varying if one is, so replicated values go in `after`.
@@ -39,7 +39,7 @@ def fence(tree: Any, after: Any = ()) -> Any:
     return _trees.refill(tree, [floats.get(i, leaf) for i, leaf in enumerate(leaves)])
 
 
-def fence_pair(tree: Any, other: Any) -> tuple[Any, Any]:
+def fence_pair(tree: PyTree, other: PyTree) -> tuple[PyTree, PyTree]:
     """`fence` on both. If that changes a type, as on JAX 0.10, it only waits for `other`."""
     floats = lax.stop_gradient(list(filter(is_float, jax.tree.leaves((tree, other)))))
     through = lax.optimization_barrier(floats)

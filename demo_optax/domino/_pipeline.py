@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from demo_optax import _axis, _checks, _compat
+from demo_optax._base import _axis, _checks, _compat
+from demo_optax._base._types import PyTree
 from demo_optax.domino import _common
 
 
@@ -26,16 +27,18 @@ class Sublayer(NamedTuple):
         after: From the input and the reduced output to the next input: bias, dropout, residual.
     """
 
-    before: Callable[[Any], Any]
-    local: Callable[[Any], Any] | tuple[Callable[[Any], Any], Callable[[Any], Any]]
-    after: Callable[[Any, Any], Any]
+    before: Callable[[PyTree], PyTree]
+    local: (
+        Callable[[PyTree], PyTree] | tuple[Callable[[PyTree], PyTree], Callable[[PyTree], PyTree]]
+    )
+    after: Callable[[PyTree, PyTree], PyTree]
 
 
-def _compute(layer: Sublayer, inputs: Any) -> Any:
+def _compute(layer: Sublayer, inputs: PyTree) -> PyTree:
     return layer.local(inputs) if callable(layer.local) else layer.local[1](layer.local[0](inputs))
 
 
-def _split(x: Any, micro_batches: int) -> list[Any]:
+def _split(x: PyTree, micro_batches: int) -> list[PyTree]:
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(x)]
     if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
         raise ValueError(f"x has leaves of shapes {shapes}. Give each the same leading batch axis.")
@@ -53,9 +56,9 @@ def _join(*parts: jax.Array) -> jax.Array:
 class _Lanes(NamedTuple):
     """Between two slots: the micro-batches, the next one's input and the last one's output."""
 
-    tiles: list[Any]
-    inputs: Any
-    partial: Any
+    tiles: list[PyTree]
+    inputs: PyTree
+    partial: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +66,7 @@ class _Schedule:
     axis_name: str
     sequence_axis: int | None
 
-    def check(self, x: Any) -> None:
+    def check(self, x: PyTree) -> None:
         _axis.size(self.axis_name)
         floats = list(filter(_common.is_float, jax.tree.leaves(x)))
         if self.sequence_axis is not None:
@@ -86,10 +89,10 @@ class _Schedule:
             "replicate it, as lax.all_gather(..., to='invarying') does."
         )
 
-    def enter(self, layer: Sublayer, tile: Any) -> Any:
+    def enter(self, layer: Sublayer, tile: PyTree) -> PyTree:
         return self._spread(layer.before(tile))
 
-    def _spread(self, tree: Any) -> Any:
+    def _spread(self, tree: PyTree) -> PyTree:
         def gather(leaf: jax.Array) -> jax.Array:
             if self.sequence_axis is None or not _common.is_float(leaf):
                 return leaf
@@ -98,7 +101,7 @@ class _Schedule:
         # This cast is the backward pass's all-reduce, so it belongs beside the forward one.
         return _axis.vary(jax.tree.map(gather, tree), self.axis_name)
 
-    def _reduce(self, tile: Any, partial: Any) -> Any:
+    def _reduce(self, tile: PyTree, partial: PyTree) -> PyTree:
         if self.sequence_axis is not None:
             scatter = {"scatter_dimension": self.sequence_axis, "tiled": True}
             return lax.psum_scatter(partial, self.axis_name, **scatter)
@@ -107,10 +110,10 @@ class _Schedule:
             raise self._sharded()
         return lax.psum(partial, self.axis_name)
 
-    def leave(self, layer: Sublayer, tile: Any, partial: Any) -> Any:
+    def leave(self, layer: Sublayer, tile: PyTree, partial: PyTree) -> PyTree:
         return layer.after(tile, self._reduce(tile, partial))
 
-    def in_turn(self, layers: Sequence[Sublayer], x: Any) -> Any:
+    def in_turn(self, layers: Sequence[Sublayer], x: PyTree) -> PyTree:
         for layer in layers:
             x = self.leave(layer, x, _compute(layer, self.enter(layer, x)))
         return x
@@ -125,7 +128,7 @@ class _Schedule:
         """While a slot computes, the one before it is reduced and the one after it is entered."""
         tiles, (_, inputs, partial) = list(lanes.tiles), lanes
         every = itertools.product((previous, *layers, following), range(len(tiles)))
-        slots: list[tuple[Any, int]] = list(every)[len(tiles) - 1 : 1 - len(tiles)]
+        slots: list[tuple[PyTree, int]] = list(every)[len(tiles) - 1 : 1 - len(tiles)]
         for (earlier, i), (layer, _), (later, j) in zip(slots, slots[1:], slots[2:], strict=False):
             first, second = (None, layer.local) if callable(layer.local) else layer.local
             # A fence right after a collective keeps matmuls in its window. Halfway there is one
@@ -140,19 +143,19 @@ class _Schedule:
             partial, inputs = _common.fence((second(inputs), self._spread(ready)), after=finished)
         return _Lanes(tiles, inputs, partial)
 
-    def finish(self, lanes: _Lanes, last: Sublayer) -> Any:
+    def finish(self, lanes: _Lanes, last: Sublayer) -> PyTree:
         *tiles, waiting = lanes.tiles
         return jax.tree.map(_join, *tiles, self.leave(last, waiting, lanes.partial))
 
 
 def pipeline(
     sublayers: Sequence[Sublayer | tuple[Any, ...]],
-    x: Any,
+    x: PyTree,
     *,
     axis_name: str,
     micro_batches: int = 2,
     sequence_axis: int | None = None,
-) -> Any:
+) -> PyTree:
     """Applies the sublayers in turn, with each all-reduce behind another micro-batch's matmuls.
 
     Autodiff mirrors the pipeline, so the backward pass overlaps too. If the `shard_map` is also
@@ -185,15 +188,15 @@ def pipeline(
 
 
 def scan_pipeline(
-    sublayers: Callable[[Any], Sequence[Sublayer | tuple[Any, ...]]],
-    weights: Any,
-    x: Any,
+    sublayers: Callable[[PyTree], Sequence[Sublayer | tuple[PyTree, ...]]],
+    weights: PyTree,
+    x: PyTree,
     *,
     axis_name: str,
     micro_batches: int = 2,
     sequence_axis: int | None = None,
     remat: bool = False,
-) -> Any:
+) -> PyTree:
     """`pipeline` for a stack of equal layers, as one loop whose compile time ignores the depth.
 
     A `pipeline` inside `lax.scan` would wait at the end of every layer. Here the last micro-batch's
@@ -219,21 +222,21 @@ def scan_pipeline(
         )
     tiles = _split(x, micro_batches)
 
-    def layer(weights: Any) -> list[Sublayer]:
+    def layer(weights: PyTree) -> list[Sublayer]:
         keep = functools.partial(jax.checkpoint, prevent_cse=False) if remat else lambda fn: fn
         return [Sublayer(*jax.tree.map(keep, tuple(sublayer))) for sublayer in sublayers(weights)]
 
-    def scan(body: Callable[[Any, Any], Any], carry: Any, inputs: Any) -> Any:
+    def scan(body: Callable[[PyTree, PyTree], PyTree], carry: PyTree, inputs: PyTree) -> PyTree:
         return lax.scan(lambda *args: (body(*args), None), carry, inputs)[0]
 
     if micro_batches == 1:
         return scan(lambda x, weights: schedule.in_turn(layer(weights), x), x, weights)
 
-    def body(lanes: _Lanes, inputs: Any) -> _Lanes:
+    def body(lanes: _Lanes, inputs: PyTree) -> _Lanes:
         is_first, before, own, after = inputs
         previous = layer(before)[-1]
 
-        def unless_first(tile: Any, reduced: Any) -> Any:
+        def unless_first(tile: PyTree, reduced: PyTree) -> PyTree:
             pick = functools.partial(lax.select, is_first)
             return jax.tree.map(pick, tile, previous.after(tile, reduced))
 

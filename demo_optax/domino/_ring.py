@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from demo_optax import _axis
+from demo_optax._base import _axis
 from demo_optax.domino import _common
 
 

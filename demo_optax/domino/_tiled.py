@@ -3,13 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from demo_optax import _axis, _compat
+from demo_optax._base import _axis, _compat
 from demo_optax.domino import _common
 
 Matmul = Callable[[jax.Array, jax.Array], jax.Array]
@@ -120,7 +119,7 @@ def column_parallel_matmul(
     def product(x: jax.Array, w: jax.Array) -> jax.Array:
         return matmul(x, w)
 
-    def backward(operands: Operands, cotangent: jax.Array) -> Any:
+    def backward(operands: Operands, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, w = operands
         tiles = [(tile, w.T) for tile in jnp.split(cotangent, row_tiles)]
         # The gradient of w comes last, and hides the last tile of the gradient of x.

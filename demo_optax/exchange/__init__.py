@@ -1,6 +1,6 @@
 """Averages across workers, as pure stages between which a driver moves the payloads."""
 
-from demo_optax._shards import Layout, Split
+from demo_optax._layout._shards import Layout, Split
 from demo_optax.exchange.protocol import Exchange, Round
 
 # isort: split

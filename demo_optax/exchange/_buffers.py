@@ -3,29 +3,32 @@
 import dataclasses
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from demo_optax import _stacks, _xla
-from demo_optax._shards import Layout, Split
-from demo_optax._stacks import Stack
+from demo_optax._compiler import _xla
+from demo_optax._layout import _stacks
+from demo_optax._layout._shards import Layout, Split
+from demo_optax._layout._stacks import Stack
 from demo_optax.compression import packing
+
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 def segment_length(entries: int, workers: int) -> int:
     return -(-entries // workers)
 
 
-def unsent(value: Any, scale: Any) -> Any:
-    """The error of quantising `value`. It takes NumPy arrays too."""
+def unsent(value: Array, scale: Array) -> Array:
+    """The error of quantising `value`."""
     return value - scale * (2 * (value >= 0).astype(value.dtype) - 1)
 
 
-def worker_error(value: Any, scales: Any) -> Any:
+def worker_error(value: Array, scales: Array) -> Array:
     """A leaf's error, from its `worker` and its `scales`, with or without a worker axis."""
     pieces = scales.shape[:-1]
     blocks = [n for size, p in zip(value.shape, pieces, strict=True) for n in (p, size // p)]
@@ -33,7 +36,7 @@ def worker_error(value: Any, scales: Any) -> Any:
     return unsent(value.reshape(blocks), scale).reshape(value.shape)
 
 
-def server_error(value: Any, scales: Any) -> Any:
+def server_error(value: Array, scales: Array) -> Array:
     """The same from its `server`, where padding is zero."""
     return unsent(value, scales[..., 1:]) * (value != 0).astype(value.dtype)
 
@@ -105,7 +108,7 @@ class Buffer:
 
 def entries(split: Split) -> int:
     """Of one leaf's shard."""
-    return math.prod(split.shard_shape[isinstance(split, Stack) :])
+    return math.prod((split.leaf if isinstance(split, Stack) else split).shard_shape)
 
 
 def leading(split: Split) -> tuple[int, ...]:
@@ -135,7 +138,7 @@ def group(layout: Layout, fused: bool) -> list[tuple[list[int], Buffer]]:
     return result
 
 
-def describe(layout: Layout, fused: bool) -> dict[str, Any]:
+def describe(layout: Layout, fused: bool) -> dict[str, object]:
     """The layout record, which is the same whether or not leaves are stacked."""
     splits = _stacks.leaf_splits(layout)
     used = {name for split in splits for name in sum(split.axes, ())}

@@ -4,24 +4,25 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from demo_optax import _notes, _shards
-from demo_optax._shards import Layout
-from demo_optax.exchange.protocol import Exchange, Round
+from demo_optax._base import _notes, _trees
+from demo_optax._layout import _shards
+from demo_optax._layout._shards import Layout
+from demo_optax.exchange.protocol import Exchange, Payload, Round, as_given
 
 
 def _upload(exchange: Exchange, layout: Layout) -> int:
-    def payloads() -> list[Any]:
+    def payloads() -> list[Payload]:
         leaves = [jnp.zeros(split.shard_shape, jnp.float32) for split in layout.splits]
         round = Round(jnp.zeros((), jnp.int32), jnp.ones(layout.workers, jnp.float32))
         payload, state = exchange.send(leaves, exchange.init(leaves, layout), layout, round)
         sent = [payload]
         for i, move in enumerate(exchange.moves[:-1]):
-            senders = (layout.workers,) * (move == "gather")
+            senders = (layout.workers,) if move == "gather" else ()
             inbox = jax.tree.map(functools.partial(jax.lax.broadcast, sizes=senders), payload)
             payload, state = exchange.relay(i, inbox, state, layout, round)
             sent.append(payload)
@@ -29,29 +30,26 @@ def _upload(exchange: Exchange, layout: Layout) -> int:
 
     _, shapes = jax.make_jaxpr(payloads, axis_env=layout.inner_axes, return_shape=True)()
     devices = math.prod(size for _, size in layout.inner_axes)
-    return devices * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+    return devices * _trees.size_in_bytes(shapes)
 
 
-def note(exchange: Exchange, params: Any, layout: Layout) -> None:
-    """Each leaf is sent as if it were alone. Ours have `_for_leaf` and `_tile` where they apply."""
-    known: dict[Any, dict[str, Any]] = {}
+def note(exchange: Exchange, params: optax.Params, layout: Layout) -> None:
+    """Each leaf is sent as if it were alone."""
+    uploads: dict[tuple[_shards.Split, str], int] = {}
 
-    def facts(i: int) -> dict[str, Any]:
-        alone, split = getattr(exchange, "_for_leaf", lambda _: exchange)(i), layout.splits[i]
+    def facts(i: int) -> _notes.Facts:
+        alone, split = exchange.for_leaves([i]), layout.splits[i]
         key = (split, repr(alone))
-        if key not in known:
-            known[key] = {
-                "exchange": type(exchange).__name__,
-                "tile": getattr(alone, "_tile", lambda _: None)(split),
-                "upload": _upload(alone, dataclasses.replace(layout, splits=(split,))),
-            }
-        return known[key]
+        if key not in uploads:
+            uploads[key] = _upload(alone, dataclasses.replace(layout, splits=(split,)))
+        name = type(as_given(exchange)).__name__
+        return {"exchange": name, "tile": exchange.tile_shape(i, split), "upload": uploads[key]}
 
     _notes.add(params, lambda: map(facts, range(len(layout.splits))))
 
 
-def note_dense(params: Any, axis_name: str | None) -> None:
-    def facts() -> Iterator[dict[str, Any]]:
+def note_dense(params: optax.Params, axis_name: str | None) -> None:
+    def facts() -> Iterator[_notes.Facts]:
         layout = _shards.layout(params, axis_name)
         devices = math.prod(size for _, size in layout.inner_axes)
         for leaf, split in zip(jax.tree.leaves(params), layout.splits, strict=True):

@@ -2,17 +2,18 @@
 
 import typing
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _axis, _checks, _compat, _shards, _specs, _stacks, _trees
-from demo_optax._shards import Layout
+from demo_optax._base import _axis, _checks, _compat, _trees
+from demo_optax._base._types import PyTree, Shape, Tree
+from demo_optax._layout import _shards, _specs, _stacks
+from demo_optax._layout._shards import Layout
 from demo_optax.exchange import _costs, _wire
-from demo_optax.exchange.protocol import Exchange, Leaves, Move, Round
+from demo_optax.exchange.protocol import Exchange, Leaves, Move, Round, State, completed
 
 
 def check(exchange: Exchange) -> None:
@@ -27,8 +28,10 @@ def check(exchange: Exchange) -> None:
         raise ValueError(f"exchange.moves must be a tuple of names from {kinds}, got {moves!r}.")
 
 
-def _map_lists(on_list: Callable[[Any], Any], on_other: Callable[[Any], Any], tree: Any) -> Any:
-    def is_end(node: Any) -> bool:
+def _map_lists(
+    on_list: Callable[[list[PyTree]], PyTree], on_other: Callable[[PyTree], PyTree], tree: PyTree
+) -> PyTree:
+    def is_end(node: object) -> bool:
         return isinstance(node, list | _specs.PerDevice)
 
     return jax.tree.map(
@@ -37,8 +40,8 @@ def _map_lists(on_list: Callable[[Any], Any], on_other: Callable[[Any], Any], tr
 
 
 def per_shard(
-    fn: Callable[[Any, Any], Any], layout: Layout, own: Any, shared: Any, like: Any
-) -> Any:
+    fn: Callable[[PyTree, PyTree], Tree], layout: Layout, own: PyTree, shared: PyTree, like: PyTree
+) -> Tree:
     """`fn(own, shared)` on each device of a worker. Its result has the structure of `like`.
 
     Lists in `own` and in the result are split like the leaves. `shared` may hold anything: an
@@ -48,7 +51,7 @@ def per_shard(
     if not inner:
         return fn(own, shared)
 
-    def specs(tree: Any) -> Any:
+    def specs(tree: PyTree) -> PyTree:
         by_leaf = [_shards.spec(split.axes) for split in layout.splits]
         return _map_lists(
             lambda _: by_leaf, lambda x: P(inner) if isinstance(x, _specs.PerDevice) else P(), tree
@@ -56,7 +59,7 @@ def per_shard(
 
     leaves = jax.tree.leaves(shared)
 
-    def on_device(own: Any, arrays: dict[int, jax.Array]) -> Any:
+    def on_device(own: PyTree, arrays: dict[int, jax.Array]) -> Tree:
         return fn(own, _trees.refill(shared, [arrays.get(i, x) for i, x in enumerate(leaves)]))
 
     mapped = _compat.shard_map(
@@ -69,10 +72,10 @@ def shards(layout: Layout) -> Leaves:
     return [jnp.zeros(split.shard_shape, jnp.float32) for split in layout.splits]
 
 
-def _init(exchange: Exchange, params: Leaves, layout: Layout) -> Any:
+def _init(exchange: Exchange, params: Leaves, layout: Layout) -> State:
     """A whole worker's state, with lists in it."""
 
-    def spread(x: Any, split: _shards.Split) -> Any:
+    def spread(x: jax.Array | None, split: _shards.Split) -> jax.Array | None:
         needed = len(_shards.spec(split.axes))
         if x is None or not needed:
             return x
@@ -84,7 +87,7 @@ def _init(exchange: Exchange, params: Leaves, layout: Layout) -> Any:
             )
         return jnp.tile(x, split.pieces[:needed] + (1,) * (x.ndim - needed))
 
-    def for_all_devices(entries: list[Any]) -> list[Any]:
+    def for_all_devices(entries: list[jax.Array | None]) -> list[jax.Array | None]:
         if len(entries) != len(params):
             raise ValueError(
                 f"exchange.init gave a list of {len(entries)} for {len(params)} leaves. A list "
@@ -96,12 +99,12 @@ def _init(exchange: Exchange, params: Leaves, layout: Layout) -> Any:
     return _map_lists(for_all_devices, lambda x: x, state)
 
 
-def _as_trees(state: Any, like: Any) -> Any:
+def _as_trees(state: State, like: optax.Params) -> State:
     return _map_lists(lambda entries: _trees.refill(like, entries), lambda x: x, state)
 
 
-def check_fits(state: Any, expected: Any) -> None:
-    def outline(tree: Any) -> list[Any]:
+def check_fits(state: State, expected: State) -> None:
+    def outline(tree: PyTree) -> list[tuple[_trees.Names, Shape]]:
         leaves = jax.tree.leaves_with_path(tree)
         return [(_trees.param_name(path), jnp.shape(leaf)) for path, leaf in leaves]
 
@@ -113,7 +116,7 @@ def check_fits(state: Any, expected: Any) -> None:
         )
 
 
-def check_mean(exchange: Exchange, mean: Any, layout: Layout) -> Leaves:
+def check_mean(exchange: Exchange, mean: object, layout: Layout) -> Leaves:
     shapes = [split.shard_shape for split in layout.splits]
     if not isinstance(mean, list) or list(map(jnp.shape, mean)) != shapes:
         raise ValueError(
@@ -140,13 +143,15 @@ def compressed_mean(exchange: Exchange, axis_name: str | None) -> optax.Gradient
     """
     check(exchange)
 
-    def init(params: optax.Params) -> Any:
+    def init(params: optax.Params) -> State:
         _checks.floating(params)
-        layout = _shards.layout(params, axis_name)
-        _costs.note(exchange, params, layout)
+        layout = _shards.layout_for_init(params, axis_name)
+        _costs.note(completed(exchange), params, layout)
         return _as_trees(_init(exchange, jax.tree.leaves(params), layout), params)
 
-    def update(updates: optax.Updates, state: Any, params: optax.Params | None = None) -> Any:
+    def update(
+        updates: optax.Updates, state: State, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, State]:
         _axis.require_local(updates, axis_name)
         stacked = isinstance(updates, _stacks.Stacked)
         layout = updates.layout if stacked else _shards.layout(updates, axis_name)
@@ -154,7 +159,9 @@ def compressed_mean(exchange: Exchange, axis_name: str | None) -> optax.Gradient
         with_lists = jax.eval_shape(lambda leaves: _init(exchange, leaves, layout), leaves)
         check_fits(state, _as_trees(with_lists, updates))
 
-        def stages(own: Any, shared: Any) -> Any:
+        def stages(
+            own: tuple[Leaves, State], shared: tuple[Exchange, jax.Array]
+        ) -> tuple[Leaves, State]:
             exchange, position = shared
             round = Round(position, jnp.ones(layout.workers, jnp.float32))
             payload, state = exchange.send(*own, layout, round)

@@ -8,13 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from demo_optax import _trees
+from demo_optax._base import _trees
+from demo_optax._base._types import Json, PyTree
 from demo_optax.compression import bases
 from demo_optax.compression.tiling import Tiling
 from demo_optax.exchange import _buffers
 
 
-def check_shapes(field: str, tree: Any, before: Sequence[Any], after: Sequence[Any]) -> None:
+def check_shapes(
+    field: str, tree: PyTree, before: Sequence[Sequence[int]], after: Sequence[Sequence[int]]
+) -> None:
     """Refuses a saved state whose parameters, which are the leaves of `tree`, had other shapes."""
     for (path, _), old, new in zip(jax.tree.leaves_with_path(tree), before, after, strict=True):
         if tuple(old) != tuple(new):
@@ -26,18 +29,18 @@ def _block(piece: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
     return (*(slice(i * size, (i + 1) * size) for i, size in zip(piece, shape, strict=True)), ...)
 
 
-def _tiles(leaf: Sequence[Any], domain: str) -> tuple[tuple[int, ...], Tiling, bases.Basis]:
+def _tiles(leaf: Sequence[Json], domain: str) -> tuple[tuple[int, ...], Tiling, bases.Basis]:
     pieces, *tiling = map(tuple, leaf)
     (basis,) = bases.make(domain, [tiling[2]], 0, jnp.int32(0))
     return pieces, Tiling(*tiling), basis
 
 
-def demo_shape(leaf: Sequence[Any]) -> tuple[int, ...]:
+def demo_shape(leaf: Sequence[Json]) -> tuple[int, ...]:
     """The parameter's shape, from its entry in DeMo's layout."""
     return tuple(pieces * size for pieces, size in zip(leaf[0], leaf[1], strict=True))
 
 
-def demo_to_dense(residual: np.ndarray, leaf: Sequence[Any], domain: str) -> np.ndarray:
+def demo_to_dense(residual: np.ndarray, leaf: Sequence[Json], domain: str) -> np.ndarray:
     pieces, tiling, basis = _tiles(leaf, domain)
     dense = np.zeros(demo_shape(leaf), np.float32)
     for piece in np.ndindex(pieces) if dense.size else ():
@@ -46,7 +49,7 @@ def demo_to_dense(residual: np.ndarray, leaf: Sequence[Any], domain: str) -> np.
     return dense
 
 
-def demo_from_dense(dense: np.ndarray, leaf: Sequence[Any], domain: str) -> np.ndarray:
+def demo_from_dense(dense: np.ndarray, leaf: Sequence[Json], domain: str) -> np.ndarray:
     pieces, tiling, basis = _tiles(leaf, domain)
     grid = [count * size for count, size in zip(pieces, tiling.grid, strict=True)]
     residual = np.zeros((*grid, tiling.entries), np.float32)
@@ -56,7 +59,7 @@ def demo_from_dense(dense: np.ndarray, leaf: Sequence[Any], domain: str) -> np.n
     return residual
 
 
-def _devices(leaves: Sequence[Any], mesh: dict[str, int]) -> Iterator[list[tuple[int, ...]]]:
+def _devices(leaves: Sequence[Json], mesh: dict[str, int]) -> Iterator[list[tuple[int, ...]]]:
     """For each distinct device of a worker, which shard of each leaf it holds."""
     names: list[str] = sum(leaves[0][2], [])
 
@@ -72,7 +75,7 @@ def _devices(leaves: Sequence[Any], mesh: dict[str, int]) -> Iterator[list[tuple
 
 
 def onebit_owed(
-    worker: list[np.ndarray], server: list[np.ndarray], scales: list[np.ndarray], layout: Any
+    worker: list[np.ndarray], server: list[np.ndarray], scales: list[np.ndarray], layout: Json
 ) -> list[np.ndarray]:
     """What the mean is still owed: the mean worker error plus the servers' errors.
 

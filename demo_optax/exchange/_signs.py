@@ -3,19 +3,21 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _stacks, _xla
-from demo_optax._shards import Layout, Split
+from demo_optax._compiler import _xla
+from demo_optax._layout import _stacks
+from demo_optax._layout._shards import Layout, Split
 from demo_optax.compression import bases, coefficients, packing, quantize
 from demo_optax.compression.coefficients import Code
 from demo_optax.compression.matrices import View
 from demo_optax.compression.tiling import Tiling, choose
-from demo_optax.exchange.protocol import Exchange, Leaves, Round
+from demo_optax.exchange.protocol import Exchange, Leaves, Payload, Round
 
 SIDE = 64
 # A vector has few entries and no structure for the DCT, so it sends this many times the share.
@@ -52,6 +54,7 @@ class MatrixSigns(Exchange):
     views: tuple[View, ...]
 
     moves = ("gather",)
+    stored_as = ("MatrixSigns", ())
 
     def _format(self, split: Split, view: View) -> _Format:
         shape, whole = view.shape(split.shard_shape), view.shape(split.shape)
@@ -75,12 +78,13 @@ class MatrixSigns(Exchange):
             if math.prod(stack.shape)
         }
 
-    def _for_leaf(self, i: int) -> "MatrixSigns":
-        return dataclasses.replace(self, views=(self.views[i],))
+    def for_leaves(self, positions: Sequence[int]) -> "MatrixSigns":
+        return dataclasses.replace(self, views=tuple(self.views[i] for i in positions))
 
-    def _tile(self, split: Split) -> tuple[int, ...]:
-        (view,) = self.views
-        return self._format(split, view).tiling.tile[1 if view.rows else 2 :]
+    def tile_shape(self, position: int, split: Split) -> tuple[int, ...]:
+        view = self.views[position]
+        tile = self._format(split, view).tiling.tile
+        return tile[1:] if view.rows else tile[2:]
 
     def payload_bytes(self, layout: Layout) -> int:
         fields = [field for form in self._formats(layout).values() for field in form.fields]
@@ -89,7 +93,9 @@ class MatrixSigns(Exchange):
     def init(self, params: Leaves, layout: Layout) -> optax.EmptyState:
         return optax.EmptyState()
 
-    def send(self, tree: Leaves, state: Any, layout: Layout, round: Round) -> tuple[Any, Any]:
+    def send(
+        self, tree: Leaves, state: optax.EmptyState, layout: Layout, round: Round
+    ) -> tuple[Payload, optax.EmptyState]:
         fields, widths = [], []
         for members, form in self._formats(layout).items():
             indices, values = _choose(_stacks.join([tree[i] for i in members]), form)
@@ -100,14 +106,16 @@ class MatrixSigns(Exchange):
             widths += [bits for _, bits in form.fields]
         return packing.pack_fields(fields, widths), state
 
-    def _unpack(self, inbox: jax.Array, layout: Layout) -> list[tuple[Any, _Format, Leaves]]:
+    def _unpack(
+        self, inbox: jax.Array, layout: Layout
+    ) -> list[tuple[tuple[int, ...], _Format, Leaves]]:
         """Each stack's members and format, and its indices, signs and scales."""
         formats = self._formats(layout)
         described = [field for form in formats.values() for field in form.fields]
         fields = packing.unpack_fields(inbox, [s for s, _ in described], [b for _, b in described])
         return [(*item, fields[3 * i : 3 * i + 3]) for i, item in enumerate(formats.items())]
 
-    def norm(self, payload: jax.Array, layout: Layout) -> jax.Array:
+    def payload_norm(self, payload: jax.Array, layout: Layout) -> jax.Array:
         """Of a payload's coefficients, from its scales alone."""
         squares = [
             jnp.mean(quantize.decode(scales, scales, 16) ** 2) * signs.size
@@ -115,7 +123,9 @@ class MatrixSigns(Exchange):
         ]
         return jnp.sqrt(sum(squares, jnp.float32(0)))
 
-    def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
+    def receive(
+        self, inbox: Payload, state: optax.EmptyState, layout: Layout, round: Round
+    ) -> tuple[Leaves, optax.EmptyState]:
         means: dict[int, jax.Array] = {}
         for members, form, fields in self._unpack(inbox, layout):
             mean = _mean(*fields, round.weights, form)
@@ -131,7 +141,9 @@ def _choose(stack: jax.Array, form: _Format) -> tuple[jax.Array, jax.Array]:
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def _mean(indices: Any, signs: Any, scales: Any, weights: jax.Array, form: _Format) -> jax.Array:
+def _mean(
+    indices: jax.Array, signs: jax.Array, scales: jax.Array, weights: jax.Array, form: _Format
+) -> jax.Array:
     values = quantize.decode(signs.reshape(*scales.shape[:2], -1), scales, 1).reshape(signs.shape)
     indices, values = _xla.unfused((form.code.indices(indices), values))
     mean = coefficients.mean(indices, values, weights, form.basis, form.tiling)

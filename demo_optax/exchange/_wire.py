@@ -1,18 +1,21 @@
 """Moving a payload between the workers of a mapped axis."""
 
 import math
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from demo_optax import _axis, _stacks, _trees, _xla
+from demo_optax._base import _axis, _trees
+from demo_optax._base._types import ArrayOrShape
+from demo_optax._compiler import _xla
+from demo_optax._layout import _stacks
 from demo_optax.compression import packing
-from demo_optax.exchange.protocol import Move
+from demo_optax.exchange.protocol import Move, Payload
 
 
-def to_bytes(payload: Any, leading: tuple[int, ...] = ()) -> jax.Array:
+def to_bytes(payload: Payload, leading: tuple[int, ...] = ()) -> jax.Array:
     """A payload's arrays side by side, as [*leading, bytes]."""
     arrays = (x.astype(jnp.uint8) if x.dtype == bool else x for x in jax.tree.leaves(payload))
     parts = [lax.bitcast_convert_type(x, jnp.uint8) for x in arrays]
@@ -20,10 +23,10 @@ def to_bytes(payload: Any, leading: tuple[int, ...] = ()) -> jax.Array:
     return jnp.concatenate(rows, axis=-1) if rows else jnp.zeros((*leading, 0), jnp.uint8)
 
 
-def from_bytes(rows: jax.Array, like: Any) -> Any:
+def from_bytes(rows: jax.Array, like: Payload) -> Payload:
     """The payloads in [rows, bytes], as arrays like those of `like` with a leading row axis."""
 
-    def read(part: jax.Array, x: Any) -> jax.Array:
+    def read(part: jax.Array, x: ArrayOrShape) -> jax.Array:
         wide = (x.dtype.itemsize,) if x.dtype.itemsize > 1 else ()
         part = part.reshape(len(rows), *x.shape, *wide)
         return part != 0 if x.dtype == bool else lax.bitcast_convert_type(part, x.dtype)
@@ -33,10 +36,10 @@ def from_bytes(rows: jax.Array, like: Any) -> Any:
     return _trees.refill(like, map(read, parts, leaves))
 
 
-def _total(payload: Any, axis_name: _axis.AxisName) -> Any:
+def _total(payload: Payload, axis_name: _axis.AxisName) -> Payload:
     """XLA does not always merge all-reduces, so small arrays travel as one of each dtype."""
     leaves = jax.tree.leaves(payload)
-    groups: dict[Any, list[int]] = {}
+    groups: dict[Hashable, list[int]] = {}
     for i, x in enumerate(leaves):
         groups.setdefault(x.dtype if 0 < x.size <= _stacks.SMALL else i, []).append(i)
     joined = [
@@ -50,10 +53,10 @@ def _total(payload: Any, axis_name: _axis.AxisName) -> Any:
     return _trees.refill(payload, leaves)
 
 
-def move(kind: Move, payload: Any, axis_name: _axis.AxisName) -> Any:
+def move(kind: Move, payload: Payload, axis_name: _axis.AxisName) -> Payload:
     """The inbox of a move in which all workers weigh 1."""
     if not any(x.size for x in jax.tree.leaves(payload)):
-        leading = (_axis.size(axis_name),) * (kind == "gather")
+        leading = (_axis.size(axis_name),) if kind == "gather" else ()
         return jax.tree.map(lambda x: jnp.zeros(leading + x.shape, x.dtype), payload)
     if kind == "sum":
         return _total(payload, axis_name)

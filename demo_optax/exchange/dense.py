@@ -1,15 +1,14 @@
 """The plain average."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _checks
-from demo_optax._shards import Layout
-from demo_optax.exchange.protocol import Exchange, Leaves, Round
+from demo_optax._base import _checks
+from demo_optax._layout._shards import Layout
+from demo_optax.exchange.protocol import Exchange, Leaves, Payload, Round
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Dense(Exchange):
     dtype: jax.typing.DTypeLike = "float32"
 
     moves = ("sum",)
+    stored_as = ("Dense", ("dtype",))
 
     def __post_init__(self) -> None:
         _checks.wire_dtype("dtype", self.dtype)
@@ -31,8 +31,12 @@ class Dense(Exchange):
     def init(self, params: Leaves, layout: Layout) -> optax.EmptyState:
         return optax.EmptyState()
 
-    def send(self, tree: Leaves, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
+    def send(
+        self, tree: Leaves, state: optax.EmptyState, layout: Layout, round: Round
+    ) -> tuple[Leaves, optax.EmptyState]:
         return optax.tree.cast(tree, self.dtype), state
 
-    def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
+    def receive(
+        self, inbox: Payload, state: optax.EmptyState, layout: Layout, round: Round
+    ) -> tuple[Leaves, optax.EmptyState]:
         return [total.astype(jnp.float32) / round.weights.sum() for total in inbox], state

@@ -79,7 +79,9 @@ class LowRank(Exchange):
     def _mean(self, inbox: Any, round: Round) -> Any:
         return optax.tree.scale(1 / round.weights.sum(), optax.tree.cast(inbox, jnp.float32))
 
-    def send(self, tree: Any, state: LowRankState, layout: Layout, round: Round) -> tuple[Any, Any]:
+    def send(
+        self, tree: list[jax.Array], state: LowRankState, layout: Layout, round: Round
+    ) -> tuple[Any, Any]:
         owed = [None if e is None else x + e for x, e in zip(tree, state.error, strict=True)]
         payload = [
             x if m is None else _matrix(m) @ _matrix(q)

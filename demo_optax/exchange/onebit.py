@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from demo_optax import _record, _trees, hooks
-from demo_optax._shards import Layout
+from demo_optax import hooks
+from demo_optax._base import _trees
+from demo_optax._base._types import Scalar
+from demo_optax._layout import _record
+from demo_optax._layout._shards import Layout, Split
 from demo_optax.compression import packing
 from demo_optax.exchange import _buffers, _relayout
 from demo_optax.exchange._buffers import Buffer, segment_length, unsent
-from demo_optax.exchange.protocol import Exchange, Leaves, Round
+from demo_optax.exchange.protocol import Exchange, Leaves, Payload, Round
 
 
 class OneBitErrors(NamedTuple):
@@ -46,7 +49,9 @@ class _Signs(NamedTuple):
     bits: jax.Array
 
     @classmethod
-    def of(cls, owed: Leaves, scale: jax.Array, buffer: Buffer, count: int, length: int) -> Any:
+    def of(
+        cls, owed: Leaves, scale: jax.Array, buffer: Buffer, count: int, length: int
+    ) -> "_Signs":
         """As [count, rows, ...], for `count` segments of each of the buffer's rows."""
         parts = zip(owed, buffer.counts, strict=True)
         positive = buffer.join([(x >= 0).astype(jnp.uint8).reshape(n, -1) for x, n in parts])
@@ -78,7 +83,7 @@ class OneBit(Exchange):
     moves = ("scatter", "gather")
 
     def init(self, params: Leaves, layout: Layout) -> OneBitErrors:
-        def per_leaf(split: Any, length: int) -> jax.Array:
+        def per_leaf(split: Split, length: int) -> jax.Array:
             return jnp.zeros((*_buffers.leading(split), length), jnp.float32)
 
         entries = [_buffers.entries(split) for split in layout.splits]
@@ -91,7 +96,9 @@ class OneBit(Exchange):
             layout=_record.make(_buffers.describe(layout, self.fused)),
         )
 
-    def send(self, tree: Leaves, state: Any, layout: Layout, round: Round) -> tuple[Any, Any]:
+    def send(
+        self, tree: Leaves, state: OneBitErrors, layout: Layout, round: Round
+    ) -> tuple[Payload, OneBitErrors]:
         worker, scales, payload = list(state.worker), list(state.scales), []
         for at, buffer in _buffers.group(layout, self.fused):
             parts = ([x[i] for i in at] for x in (tree, worker, scales))
@@ -102,8 +109,8 @@ class OneBit(Exchange):
         return payload, state._replace(worker=worker, scales=scales)
 
     def relay(
-        self, i: int, inbox: Any, state: Any, layout: Layout, round: Round
-    ) -> tuple[Any, Any]:
+        self, i: int, inbox: Payload, state: OneBitErrors, layout: Layout, round: Round
+    ) -> tuple[Payload, OneBitErrors]:
         server, scales, payload = list(state.server), list(state.scales), []
         for (at, buffer), signs in zip(_buffers.group(layout, self.fused), inbox, strict=True):
             parts = ([x[i] for i in at] for x in (server, scales))
@@ -114,7 +121,9 @@ class OneBit(Exchange):
         position = round.position if payload else state.position
         return payload, state._replace(server=server, scales=scales, position=position)
 
-    def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
+    def receive(
+        self, inbox: Payload, state: OneBitErrors, layout: Layout, round: Round
+    ) -> tuple[Leaves, OneBitErrors]:
         means: dict[int, jax.Array] = {}
         for (at, buffer), signs in zip(_buffers.group(layout, self.fused), inbox, strict=True):
             means.update(zip(at, _receive(signs, buffer=buffer), strict=True))
@@ -130,7 +139,7 @@ def _owed(values: Leaves, last: Leaves, scales: Leaves, which: int) -> Leaves:
     ]
 
 
-def _rms(owed: Leaves, entries: Any, buffer: Buffer) -> jax.Array:
+def _rms(owed: Leaves, entries: Scalar, buffer: Buffer) -> jax.Array:
     sums = sum(jnp.sum(part.reshape(buffer.rows, -1) ** 2, axis=1, keepdims=True) for part in owed)
     return jnp.sqrt(sums / jnp.maximum(entries, 1.0))
 
@@ -141,7 +150,9 @@ def _with_scale(scales: Leaves, which: int, scale: jax.Array) -> Leaves:
 
 
 @functools.partial(jax.jit, static_argnames=("buffer", "workers"))
-def _send(values: Leaves, last: Leaves, scales: Leaves, *, buffer: Buffer, workers: int) -> Any:
+def _send(
+    values: Leaves, last: Leaves, scales: Leaves, *, buffer: Buffer, workers: int
+) -> tuple[_Signs, Leaves, Leaves]:
     owed = _owed(values, last, scales, 0)
     scale = _rms(owed, float(buffer.entries), buffer)
     signs = _Signs.of(owed, scale, buffer, workers, segment_length(buffer.entries, workers))
@@ -149,7 +160,9 @@ def _send(values: Leaves, last: Leaves, scales: Leaves, *, buffer: Buffer, worke
 
 
 @functools.partial(jax.jit, static_argnames="buffer")
-def _serve(inbox: _Signs, last: Leaves, scales: Leaves, position: Any, *, buffer: Buffer) -> Any:
+def _serve(
+    inbox: _Signs, last: Leaves, scales: Leaves, position: jax.Array, *, buffer: Buffer
+) -> tuple[_Signs, Leaves, Leaves]:
     workers = len(inbox.bits)
     length, widths = segment_length(buffer.entries, workers), [x.shape[-1] for x in last]
     owed = _owed(buffer.cut(inbox.values(length).mean(axis=0), widths), last, scales, 1)

@@ -1,14 +1,19 @@
 """What an exchange is."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 import jax
+import optax
 
-from demo_optax._shards import Layout
+from demo_optax._base._types import Leaves, PyTree, Shape
+from demo_optax._layout._shards import Layout, Split
 
 Move = Literal["gather", "scatter", "sum"]
-Leaves = list[jax.Array]
+# Any tree of arrays that an exchange sends. An inbox has the same structure.
+Payload: TypeAlias = PyTree
+State: TypeAlias = optax.OptState
 
 
 class Round(NamedTuple):
@@ -41,23 +46,86 @@ class Exchange(Protocol):
 
     The payload of a worker with a weight of 0 arrives as zeros. If an exchange holds arrays, such
     as those of `optax.inject_hyperparams`, register it as a pytree.
+
+    `init`, `send` and `receive` are required. The other methods have defaults.
+
+    Attributes:
+        stored_as: The name under which a sites' store or a payload in flight records this
+            exchange, and the attributes that it records. With that, you can rename the class or
+            give it new fields. A class that does not set it is recorded by its name and fields.
     """
+
+    stored_as: ClassVar[tuple[str, tuple[str, ...]] | None] = None
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        # A subclass may send other bytes than its parent does.
+        cls.stored_as = vars(cls).get("stored_as")
 
     @property
     def moves(self) -> Sequence[Move]:
         """How each payload travels, in turn."""
 
-    def init(self, params: Leaves, layout: Layout) -> Any:
+    def init(self, params: Leaves, layout: Layout) -> State:
         """The state, from the parameters' shapes."""
 
-    def send(self, tree: Leaves, state: Any, layout: Layout, round: Round) -> tuple[Any, Any]:
+    def send(
+        self, tree: Leaves, state: State, layout: Layout, round: Round
+    ) -> tuple[Payload, State]:
         """The first payload, and the state."""
 
     def relay(
-        self, i: int, inbox: Any, state: Any, layout: Layout, round: Round
-    ) -> tuple[Any, Any]:
+        self, i: int, inbox: Payload, state: State, layout: Layout, round: Round
+    ) -> tuple[Payload, State]:
         """The payload that follows move `i`, and the state. One move alone needs no `relay`."""
         raise TypeError(f"{type(self).__name__} has several moves, and so needs a relay method.")
 
-    def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
+    def receive(
+        self, inbox: Payload, state: State, layout: Layout, round: Round
+    ) -> tuple[Leaves, State]:
         """The mean, which must be the same on all workers, and the state."""
+
+    def for_leaves(self, positions: Sequence[int]) -> "Exchange":
+        """The exchange of these leaves alone. Override it if you hold something for each leaf."""
+        return self
+
+    def tile_shape(self, position: int, split: Split) -> Shape | None:
+        """The tile of a leaf, for `plan` to show."""
+        return None
+
+    def payload_norm(self, payload: Payload, layout: Layout) -> jax.Array | None:
+        """The norm of what a payload stands for. With None, a site decodes it to find out."""
+        return None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Completed(Exchange):
+    """An object that has the stages and no base class, with the defaults of the other methods."""
+
+    stages: Exchange
+
+    @property
+    def moves(self) -> Sequence[Move]:
+        return self.stages.moves
+
+    def init(self, params: Leaves, layout: Layout) -> State:
+        return self.stages.init(params, layout)
+
+    def send(self, *args: PyTree) -> tuple[Payload, State]:
+        return self.stages.send(*args)
+
+    def relay(self, *args: PyTree) -> tuple[Payload, State]:
+        return self.stages.relay(*args)
+
+    def receive(self, *args: PyTree) -> tuple[Leaves, State]:
+        return self.stages.receive(*args)
+
+
+def completed(exchange: Exchange) -> Exchange:
+    return exchange if Exchange in type(exchange).__mro__ else Completed(exchange)
+
+
+def as_given(exchange: Exchange) -> Exchange:
+    """Undoes `completed`."""
+    return exchange.stages if isinstance(exchange, Completed) else exchange

@@ -2,20 +2,36 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from demo_optax import _checks, _record, _trees, hooks
-from demo_optax._shards import Layout, Split
+from demo_optax import hooks
+from demo_optax._base import _checks, _trees
+from demo_optax._base._types import Json
+from demo_optax._layout import _record
+from demo_optax._layout._shards import Layout, Split
 from demo_optax.compression import bases, buckets, coefficients, quantize, slabs
 from demo_optax.compression.coefficients import Code, Message
 from demo_optax.compression.tiling import ChunkSize, Tiling, choose
 from demo_optax.exchange import _relayout
-from demo_optax.exchange.protocol import Exchange, Leaves, Round
+from demo_optax.exchange.protocol import Exchange, Leaves, Payload, Round
+
+_STORED = (
+    "decay",
+    "top_k",
+    "chunk_size",
+    "alpha",
+    "basis",
+    "value_bits",
+    "average",
+    "seed",
+    "selection",
+)
 
 
 class ScaleByDemoState(NamedTuple):
@@ -50,6 +66,7 @@ class Sparse(Exchange):
     selection: str = "largest"
 
     moves = ("gather",)
+    stored_as = ("Sparse", _STORED)
     _takes_sign = False
 
     def __post_init__(self) -> None:
@@ -65,13 +82,15 @@ class Sparse(Exchange):
         _checks.number("seed", self.seed, 0, 2**32)
         _checks.choice("selection", self.selection, ("largest", "groups"))
 
-    def _tile(self, split: Split) -> tuple[int, ...]:
+    def tile_shape(self, position: int, split: Split) -> tuple[int, ...]:
         return choose(split.shape, split.shard_shape, self.chunk_size).tile
 
     def _tilings(self, layout: Layout) -> list[Tiling]:
         return [choose(s.shape, s.shard_shape, self.chunk_size) for s in layout.splits]
 
-    def _buckets(self, layout: Layout, count: jax.Array) -> list[tuple[Any, Code, bases.Basis]]:
+    def _buckets(
+        self, layout: Layout, count: jax.Array
+    ) -> list[tuple[buckets.Bucket, Code, bases.Basis]]:
         shardings = [frozenset(sum(split.axes, ())) for split in layout.splits]
         groups = buckets.group(self._tilings(layout), shardings)
         codes = [
@@ -96,9 +115,11 @@ class Sparse(Exchange):
             layout=_record.make(record),
         )
 
-    def send(self, tree: Leaves, state: Any, layout: Layout, round: Round) -> tuple[Any, Any]:
+    def send(
+        self, tree: Leaves, state: ScaleByDemoState, layout: Layout, round: Round
+    ) -> tuple[Payload, ScaleByDemoState]:
         residual, messages, codes = dict(enumerate(state.residual)), [], []
-        energies: dict[frozenset[str], tuple[Any, jax.Array]] = {}
+        energies: dict[Hashable, tuple[Split, jax.Array]] = {}
         for bucket, code, basis in self._buckets(layout, state.count):
             left, message, energy = _encode(
                 bucket.join(tree),
@@ -119,7 +140,9 @@ class Sparse(Exchange):
             payload = coefficients.pack(messages, codes)
         return payload, state._replace(residual=list(residual.values()), energy=energy)
 
-    def receive(self, inbox: Any, state: Any, layout: Layout, round: Round) -> tuple[Leaves, Any]:
+    def receive(
+        self, inbox: Payload, state: ScaleByDemoState, layout: Layout, round: Round
+    ) -> tuple[Leaves, ScaleByDemoState]:
         found = self._buckets(layout, state.count)
         with jax.named_scope("demo_exchange"):
             received = coefficients.unpack(inbox, [(b.tiling.count, code) for b, code, _ in found])
@@ -164,7 +187,9 @@ def _encode(
 ) -> tuple[jax.Array, Message, jax.Array]:
     """One bucket's new residual, its message, and the energy of the kept coefficients."""
 
-    def accumulate_and_select(old: jax.Array, tiles: jax.Array) -> tuple[jax.Array, Any]:
+    def accumulate_and_select(
+        old: jax.Array, tiles: jax.Array
+    ) -> tuple[jax.Array, tuple[Message, jax.Array]]:
         with jax.named_scope("demo_transform"):
             if fixed_basis:
                 # The transform is linear, so M can stay in the transform domain.
@@ -202,7 +227,7 @@ def _resize(fresh: ScaleByDemoState, old: ScaleByDemoState) -> ScaleByDemoState:
     _relayout.check_shapes("residual", fresh.residual, *shapes)
     workers = old.energy.shape[:-1]
 
-    def retile(residual: np.ndarray, source: Any, target: Any) -> np.ndarray:
+    def retile(residual: np.ndarray, source: Json, target: Json) -> np.ndarray:
         rows = residual if workers else residual[None]
         rows = rows if workers == fresh.energy.shape[:-1] else rows.mean(axis=0, keepdims=True)
         dense = (_relayout.demo_to_dense(row, source, before["domain"]) for row in rows)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _checks, domino
+from demo_optax import domino
+from demo_optax._base import _checks
 from demo_optax.nn import _sharded
 
 KERNEL_INIT = nnx.initializers.lecun_normal()

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from demo_optax import _axis, _checks, domino
+from demo_optax import domino
+from demo_optax._base import _axis, _checks
 from demo_optax.nn import _sharded
 from demo_optax.nn._linear import KERNEL_INIT
 
@@ -202,11 +203,13 @@ class Llama(nnx.Module):
             split_output=split,
         )
 
-    def _weights(self, dtype: Any) -> dict[str, jax.Array]:
+    def _weights(self, dtype: jax.typing.DTypeLike) -> dict[str, jax.Array]:
         weights = nnx.to_pure_dict(nnx.state(self))
         return {name: w if name in _NORMS else w.astype(dtype) for name, w in weights.items()}
 
-    def _on_device(self, x: jax.Array, positions: jax.Array, segment_ids: Any) -> jax.Array:
+    def _on_device(
+        self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array | None
+    ) -> jax.Array:
         weights = self._weights(x.dtype)
         # XLA would otherwise join the kernels that share an input again in each layer.
         for names in _JOINED:

@@ -8,7 +8,9 @@ import jax
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _axis, _checks, _shards, _specs, _trees
+from demo_optax._base import _axis, _checks, _trees
+from demo_optax._base._types import PyTree
+from demo_optax._layout import _shards, _specs
 
 
 def current_mesh(axis_name: str) -> jax.sharding.AbstractMesh:
@@ -41,7 +43,7 @@ def run(
     fn: Callable[..., jax.Array],
     module: nnx.Module,
     x: jax.Array,
-    *shared: Any,
+    *shared: PyTree,
     axis_name: str,
     split_input: int | None = None,
     split_output: int | None = None,
@@ -64,7 +66,7 @@ def _run(
     split_output: int | None,
     state: nnx.State[Any, Any],
     x: jax.Array,
-    shared: Any,
+    shared: PyTree,
 ) -> jax.Array:
     mesh = current_mesh(axis_name)
     specs = jax.tree.leaves(nnx.get_partition_spec(state))
@@ -77,10 +79,10 @@ def _run(
             axes[split] += (axis_name,)
         return _shards.spec(tuple(axes))
 
-    def on_device(leaves: list[jax.Array], *inputs: Any) -> jax.Array:
+    def on_device(leaves: list[jax.Array], *inputs: PyTree) -> jax.Array:
         return fn(nnx.merge(graph, _trees.refill(state, leaves)), *inputs)
 
-    def on_mesh(leaves: list[jax.Array], x: jax.Array, shared: Any) -> jax.Array:
+    def on_mesh(leaves: list[jax.Array], x: jax.Array, shared: PyTree) -> jax.Array:
         return jax.shard_map(
             on_device,
             in_specs=(specs, spec(split_input), *[P()] * len(shared)),

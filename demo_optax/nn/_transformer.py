@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from demo_optax import _checks, domino
+from demo_optax import domino
+from demo_optax._base import _checks
 from demo_optax.nn import _sharded
 from demo_optax.nn._linear import KERNEL_INIT, ColumnParallelLinear, RowParallelLinear
 
@@ -21,7 +22,7 @@ class _Batch(NamedTuple):
     keys: jax.Array | None
 
 
-def _fold(keys: jax.Array | None, number: Any) -> jax.Array | None:
+def _fold(keys: jax.Array | None, number: jax.typing.ArrayLike) -> jax.Array | None:
     return None if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, number)
 
 
@@ -45,7 +46,7 @@ class _Pipelined(nnx.Module):
         _sharded.check_batch(x, self.tiles)
         return _sharded.run(type(self)._on_device, self, x, mask, key, axis_name=self.axis_name)
 
-    def _on_device(self, x: jax.Array, mask: Any, key: Any) -> jax.Array:
+    def _on_device(self, x: jax.Array, mask: jax.Array | None, key: jax.Array | None) -> jax.Array:
         keys = None if key is None else jax.random.split(key, len(x))
         return domino.pipeline(
             self._sublayers(),

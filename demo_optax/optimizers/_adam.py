@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from demo_optax import _axis, _checks, _shards, _stacks, _trees
-from demo_optax._stacks import Stacked
+from demo_optax._base import _axis, _checks, _trees
+from demo_optax._base._types import PyTree, Scalar, Tree
+from demo_optax._layout import _shards, _stacks
+from demo_optax._layout._stacks import Stacked
 from demo_optax.exchange import Dense, OneBit, OneBitErrors
 from demo_optax.exchange._driver import compressed_mean
 
@@ -41,10 +43,12 @@ class Variance(NamedTuple):
     typical: jax.Array
 
 
-def _map_trees(fn: Callable[..., Any], state: Any, *others: Any) -> Any:
+def _map_trees(
+    fn: Callable[..., PyTree], state: optax.OptState, *others: optax.OptState
+) -> optax.OptState:
     """Maps those fields of a state, at any depth, that are trees like the parameters."""
 
-    def field(name: str, *values: Any) -> Any:
+    def field(name: str, *values: PyTree) -> PyTree:
         if name in _LIKE_PARAMETERS:
             return fn(*values)
         return _map_trees(fn, *values) if hasattr(values[0], "_fields") else values[0]
@@ -53,8 +57,11 @@ def _map_trees(fn: Callable[..., Any], state: Any, *others: Any) -> Any:
 
 
 def on_stacks(
-    step: Callable[[Stacked, Any], tuple[Stacked, Any]], axis_name: Any, grads: Any, state: Any
-) -> tuple[optax.Updates, Any]:
+    step: Callable[[Stacked, Tree], tuple[Stacked, Tree]],
+    axis_name: _axis.AxisName,
+    grads: optax.Updates,
+    state: Tree,
+) -> tuple[optax.Updates, Tree]:
     """`step(grads, state)`, with each tree that is like the parameters stacked, in float32."""
     _axis.require_local(grads, axis_name)
     stacked = _stacks.stack(_trees.float32(grads), _shards.layout(grads, axis_name))
@@ -81,12 +88,12 @@ def typical(nu: Stacked) -> jax.Array:
     return jnp.where(means > 0, means, mean_of_positive(means))
 
 
-def _total_weight(decay: Any, count: jax.Array) -> jax.Array:
+def _total_weight(decay: Scalar, count: jax.Array) -> jax.Array:
     """Of the terms in a moving average that began at zero."""
     return 1 - jnp.asarray(decay, jnp.float32) ** count.astype(jnp.float32)
 
 
-def check_freeze_step(name: str, value: Any) -> None:
+def check_freeze_step(name: str, value: object) -> None:
     _checks.integer(name, value, why=": the variance needs dense steps before it can freeze")
 
 
@@ -94,13 +101,13 @@ def check_freeze_step(name: str, value: Any) -> None:
 class Rule:
     """The family's hyperparameters, and the equations that use them."""
 
-    b1: Any
-    b2: Any
-    eps: Any
+    b1: Scalar
+    b2: Scalar
+    eps: Scalar
     bias_correction: bool
-    max_update: Any
+    max_update: Scalar | None
     axis_name: _axis.AxisName
-    warmup_dtype: Any
+    warmup_dtype: jax.typing.DTypeLike
     fused: bool = False
 
     def __post_init__(self) -> None:
@@ -134,7 +141,7 @@ class Rule:
     def onebit_mean(self, tree: Stacked, errors: OneBitErrors) -> tuple[Stacked, OneBitErrors]:
         return self._onebit.update(tree, errors)
 
-    def adam_step(self, mean_grads: Stacked, state: Any) -> Any:
+    def adam_step(self, mean_grads: Stacked, state: optax.OptState) -> optax.OptState:
         """Both moments follow the exact mean gradient."""
         nu = self.second_moment(state.variance.nu, mean_grads)
         return state._replace(
@@ -145,6 +152,8 @@ class Rule:
 
     def without_spikes(self, grads: Stacked, variance: Variance) -> Stacked:
         """A frozen variance cannot absorb a spike, and one scale spreads it over its tensor."""
+        if not self.bias_correction and self.max_update is None:  # DeepSpeed's own numbers
+            return grads
         sizes = np.array([math.prod(split.shape) for split in grads.leaf_splits], np.float32)
         usual = jnp.sqrt(variance.typical / _total_weight(self.b2, variance.count))
         limits = usual * (_SPIKE_NORMS * np.sqrt(sizes) + _SPIKE_ENTRIES)
@@ -158,7 +167,7 @@ class Rule:
     def second_moment(self, nu: Stacked, grads: Stacked) -> Stacked:
         return optax.tree.update_moment_per_elem_norm(grads, nu, self.b2, 2)
 
-    def correction(self, decay: Any, count: jax.Array) -> jax.Array:
+    def correction(self, decay: Scalar, count: jax.Array) -> jax.Array:
         """What a moving average of `count` terms is divided by."""
         if not self.bias_correction:
             return jnp.ones(count.shape, jnp.float32)
@@ -169,7 +178,7 @@ class Rule:
         factor = 1 / self.correction(self.b2, count)
         return jax.tree.map(lambda v: jnp.sqrt(v * factor) + self.eps, nu)
 
-    def safe_root(self, variance: Variance, compressed: Any = True) -> Stacked:
+    def safe_root(self, variance: Variance, compressed: jax.typing.ArrayLike = True) -> Stacked:
         """√v + ε for a compressed momentum, which is not small where the variance is."""
         nu, typical = variance.nu, variance.typical
         least = nu.spread(jnp.where(compressed, _UNUSED * typical, -1))
@@ -178,7 +187,9 @@ class Rule:
         )
         return self.root(nu, variance.count)
 
-    def direction(self, mu: Stacked, variance: Variance, count: jax.Array, compressed: Any) -> Any:
+    def direction(
+        self, mu: Stacked, variance: Variance, count: jax.Array, compressed: jax.typing.ArrayLike
+    ) -> Stacked:
         """Adam's m / (√v + ε). For a compressed m it borrows variances, and is bounded."""
         factor = 1 / self.correction(self.b1, count)
         root = self.safe_root(variance, compressed)

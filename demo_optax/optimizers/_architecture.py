@@ -8,13 +8,16 @@ import collections
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from optax.contrib import MuonDimensionNumbers
+import optax
 
-from demo_optax import _checks, _trees
+from demo_optax._base import _checks, _trees
+from demo_optax._base._types import TreeOption
+from demo_optax._layout import _shards
+from demo_optax._layout._labels import Labels
 from demo_optax.compression.matrices import View
 from demo_optax.optimizers import _muon
 
@@ -94,7 +97,9 @@ def _remove_scans(leaves: Sequence[_Leaf], depth: int = 0) -> None:
             _remove_scans(below, depth + 1)
 
 
-def _grouped(leaves: Sequence[_Leaf], key: Callable[[_Leaf], Any]) -> dict[Any, list[_Leaf]]:
+def _grouped(
+    leaves: Sequence[_Leaf], key: Callable[[_Leaf], _trees.Names]
+) -> dict[_trees.Names, list[_Leaf]]:
     groups = collections.defaultdict(list)
     for leaf in leaves:
         groups[key(leaf)].append(leaf)
@@ -177,7 +182,7 @@ def _guess(leaves: list[_Leaf]) -> list[Part]:
     return [parts[leaf] for leaf in leaves]
 
 
-def _named_stacks(params: Any) -> dict[_trees.Names, Axes]:
+def _named_stacks(params: optax.Params) -> dict[_trees.Names, Axes]:
     """The axes that Flax's metadata calls layers or experts."""
     found = {}
     for path, box in _trees.find(params, lambda node: bool(_trees.axis_names(node))):
@@ -187,38 +192,36 @@ def _named_stacks(params: Any) -> dict[_trees.Names, Axes]:
     return found
 
 
-class Reader:
-    """Gives each leaf's part. `dimensions` may say which leaves are Muon's, and how."""
-
-    def __init__(self, dimensions: Any = None) -> None:
-        self._dimensions = None if is_auto(dimensions) else dimensions
-        # nnx.Optimizer shows the metadata to `init` alone, so it is kept for `update`.
-        self._stacks: dict[Any, Axes] = {}
-
-    def __call__(self, params: Any) -> list[Part]:
-        _checks.arrays(params)
-        named, leaves = _named_stacks(params), []
-        for path, leaf in jax.tree.leaves_with_path(params):
-            key = name, shape = _trees.param_name(path), jnp.shape(leaf)
-            if name in named:
-                self._stacks[key] = named[name]
-            axes = tuple(a for a in range(len(shape)) if a not in self._stacks.get(key, ()))
-            leaves.append(_Leaf(name, shape, axes))
-        guesses = _guess(leaves)
-        if self._dimensions is None:
-            return guesses
-        return [
-            Part(view, "muon") if view else Part(own, "rows" if own.rows else "plain")
-            for view, (own, _) in zip(_muon.views(params, self._dimensions), guesses, strict=True)
-        ]
-
-    def dimension_numbers(self, params: Any) -> Any:
-        views = (part.view for part in self(params))
-        numbers = [MuonDimensionNumbers(v.rows, v.columns) if v.rows else None for v in views]
-        return _trees.refill(params, numbers)
+def _read(params: optax.Params, labels: Labels) -> list[Part]:
+    stacks, leaves = dict(labels), []
+    for path, leaf in jax.tree.leaves_with_path(params):
+        name, shape = _trees.param_name(path), jnp.shape(leaf)
+        axes = tuple(a for a in range(len(shape)) if a not in stacks.get(name, ()))
+        leaves.append(_Leaf(name, shape, axes))
+    return _guess(leaves)
 
 
-def is_auto(dimensions: Any) -> bool:
+def labels_of(params: optax.Params, known: Labels = ()) -> Labels:
+    """The metadata's axes of layers, and the `known` ones. Empty if the reading needs none."""
+    _checks.arrays(params)
+    found = dict(_shards.labels()) | dict(known) | _named_stacks(params)
+    names = (_trees.param_name(path) for path, _ in jax.tree.leaves_with_path(params))
+    labels = tuple((name, found[name]) for name in names if name in found)
+    return labels if labels and _read(params, labels) != _read(params, ()) else ()
+
+
+def read(params: optax.Params, dimensions: TreeOption = None, known: Labels = ()) -> list[Part]:
+    """Each leaf's part. `dimensions` may say which leaves are Muon's, and how."""
+    guesses = _read(params, labels_of(params, known))
+    if dimensions is None or is_auto(dimensions):
+        return guesses
+    return [
+        Part(view, "muon") if view else Part(own, "rows" if own.rows else "plain")
+        for view, (own, _) in zip(_muon.views(params, dimensions), guesses, strict=True)
+    ]
+
+
+def is_auto(dimensions: TreeOption) -> bool:
     if isinstance(dimensions, str):
         _checks.choice("muon_weight_dimension_numbers", dimensions, ("auto",))
     return isinstance(dimensions, str)

@@ -1,25 +1,26 @@
 """The last links of every optimizer's chain."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _checks, _trees
+from demo_optax._base import _checks, _trees
+from demo_optax._base._types import Scalar, TreeOption
 
 
 def current(value: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
     return jnp.asarray(value(count) if callable(value) else value, jnp.float32)
 
 
-def decaying(params: optax.Params, mask: Any) -> list[bool]:
+def decaying(params: optax.Params, mask: TreeOption) -> list[bool]:
     """Whether each leaf takes weight decay."""
     mask = True if mask is None else _trees.resolve(mask, params)
     return jax.tree.leaves(jax.tree.broadcast(mask, params))
 
 
-def add_decay(updates: optax.Updates, params: optax.Params, strength: Any, mask: Any) -> Any:
+def add_decay(
+    updates: optax.Updates, params: optax.Params, strength: Scalar, mask: TreeOption
+) -> optax.Updates:
     """Adds `strength` times the parameters in float32, where the mask says so."""
     params = _trees.float32(params)
     decay = optax.add_decayed_weights(strength, mask)
@@ -29,7 +30,7 @@ def add_decay(updates: optax.Updates, params: optax.Params, strength: Any, mask:
 def descend(
     learning_rate: optax.ScalarOrSchedule,
     weight_decay: optax.ScalarOrSchedule,
-    weight_decay_mask: Any,
+    weight_decay_mask: TreeOption,
 ) -> optax.GradientTransformation:
     """Turns a direction u into -η(u + λx), in the parameters' dtype."""
     _checks.rate("learning_rate", learning_rate)

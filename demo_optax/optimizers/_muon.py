@@ -1,6 +1,6 @@
 """Muon's direction, and which leaves it covers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,9 @@ import numpy as np
 import optax
 from optax.contrib import MuonDimensionNumbers
 
-from demo_optax import _shards, _stacks, _trees
+from demo_optax._base import _trees
+from demo_optax._base._types import PyTree, Tree, TreeOption
+from demo_optax._layout import _shards, _stacks
 from demo_optax.compression import matrices
 from demo_optax.compression.matrices import View
 
@@ -28,13 +30,13 @@ class MuonState(NamedTuple):
     ns_coeffs: jax.Array
 
 
-def views(tree: Any, dimensions: Any) -> list[View | None]:
+def views(tree: PyTree, dimensions: TreeOption) -> list[View | None]:
     """For each leaf, its matrices or None. `dimensions` may be a prefix of `tree`."""
     if dimensions is None:
         dimensions = jax.tree.map(lambda x: MuonDimensionNumbers() if x.ndim == 2 else None, tree)
     found: list[View | None] = []
 
-    def add(prefix: Any, numbers: Any, part: Any) -> None:
+    def add(prefix: jax.tree_util.KeyPath, numbers: object, part: PyTree) -> None:
         for path, leaf in jax.tree.leaves_with_path(part):
             label = f"params{jax.tree_util.keystr(prefix + path)}"
             found.append(None if numbers is None or not leaf.size else _view(numbers, leaf, label))
@@ -59,7 +61,12 @@ def _view(numbers: Any, leaf: jax.Array, label: str) -> View:
     return View.of(leaf.ndim, *numbers)
 
 
-def map_matrices(fn: Callable[..., Any], tree: Any, views: Sequence[Any], *more: Any) -> Any:
+def map_matrices(
+    fn: Callable[..., jax.Array],
+    tree: Tree,
+    views: Sequence[View | None],
+    *more: Sequence[Hashable],
+) -> Tree:
     """`fn(array, its view, *its entries of more)` where there is a view. Small leaves stack."""
     leaves, kinds = jax.tree.leaves(tree), list(zip(views, *more, strict=True))
     stacked = _stacks.stack(tree, _shards.layout(tree, None), kinds)
@@ -77,14 +84,18 @@ def unit_rms(x: jax.Array, view: View) -> jax.Array:
     return x / jnp.where(rms > 0, rms, 1)
 
 
-def scale_by_muon(beta: jax.typing.ArrayLike, views: Sequence[View]) -> Any:
+def scale_by_muon(
+    beta: jax.typing.ArrayLike, views: Sequence[View]
+) -> optax.GradientTransformation:
     """The orthogonalised Nesterov momentum, bias-corrected as in Dozat's NAdam."""
 
     def init(params: optax.Params) -> MuonState:
         mu = optax.tree.zeros_like(params, jnp.float32)
         return MuonState(jnp.zeros((), jnp.int32), mu, jnp.asarray(matrices.COEFFICIENTS))
 
-    def update(grads: optax.Updates, state: MuonState, params: Any = None) -> Any:
+    def update(
+        grads: optax.Updates, state: MuonState, params: optax.Params = None
+    ) -> tuple[optax.Updates, MuonState]:
         count = optax.safe_increment(state.count)
         mu = optax.tree.update_moment(grads, state.mu, beta, 1)
         past = jnp.float32(beta / (1 - beta ** optax.safe_increment(count)))

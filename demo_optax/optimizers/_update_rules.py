@@ -2,15 +2,18 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _checks, _notes, _trees
+from demo_optax._base import _checks, _notes, _trees
+from demo_optax._base._types import TreeOption
+from demo_optax._layout import _labels
+from demo_optax._layout._labels import Labels
 from demo_optax.compression import matrices
+from demo_optax.compression.matrices import View
 from demo_optax.optimizers import _architecture, _muon
 
 MUON_BETA = 0.8
@@ -18,7 +21,7 @@ _WITH_MUON = ("muon", "local_muon")
 
 
 def make(
-    update_rule: str, muon_dimensions: Any, muon_beta: jax.typing.ArrayLike
+    update_rule: str, muon_dimensions: TreeOption, muon_beta: jax.typing.ArrayLike
 ) -> tuple[optax.GradientTransformation, optax.GradientTransformation]:
     """The links before and after the exchange. The sign rule is applied while decoding."""
     _checks.choice("update_rule", update_rule, ("sign", "sgd", *_WITH_MUON))
@@ -38,40 +41,48 @@ def make(
             stacklevel=3,
         )
 
-    if _architecture.is_auto(muon_dimensions):
-        muon_dimensions = _architecture.Reader().dimension_numbers
+    auto = _architecture.is_auto(muon_dimensions)
 
-    def on_matrices(x: jax.Array, view: matrices.View) -> jax.Array:
+    def views_of(tree: optax.Params, labels: Labels = ()) -> list[View | None]:
+        if not auto:
+            return _muon.views(tree, muon_dimensions)
+        pairs = zip(_architecture.read(tree, known=labels), jax.tree.leaves(tree), strict=True)
+        return [part.view if part.view.rows and leaf.size else None for part, leaf in pairs]
+
+    def labels_of(params: optax.Params) -> Labels:
+        return _architecture.labels_of(params) if auto else ()
+
+    def on_matrices(x: jax.Array, view: View) -> jax.Array:
         x = x.astype(jnp.float32)
         return _muon.unit_rms(x if local else matrices.orthogonalize(x, view), view)
 
-    def finish(momenta: optax.Updates, _: Any) -> optax.Updates:
-        views = _muon.views(momenta, muon_dimensions)
-        leaves = zip(
-            jax.tree.leaves(_muon.map_matrices(on_matrices, momenta, views)), views, strict=True
-        )
-        return _trees.refill(momenta, [x if view else jnp.sign(x) for x, view in leaves])
+    def finish(
+        momenta: optax.Updates, state: optax.EmptyState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.EmptyState]:
+        views = views_of(momenta, _labels.find(state))
+        shaped = jax.tree.leaves(_muon.map_matrices(on_matrices, momenta, views))
+        leaves = [x if view else jnp.sign(x) for x, view in zip(shaped, views, strict=True)]
+        return _trees.refill(momenta, leaves), state
 
     def init(params: optax.Params) -> optax.EmptyState:
         if with_muon and muon_dimensions is None:
             _warn_of_misread_leaves(params)
         _notes.add(params, lambda: ({"rule": rule} for rule in rules(params)))
-        return optax.EmptyState()
+        return _labels.attach(optax.EmptyState(), labels_of(params))
 
     def rules(params: optax.Params) -> Iterable[str]:
         if not with_muon:
             return itertools.repeat(update_rule)
-        return (update_rule if view else "sign" for view in _muon.views(params, muon_dimensions))
+        return (update_rule if view else "sign" for view in views_of(params))
 
-    after = optax.stateless(finish) if with_muon else optax.identity()
     return (
-        _local_muon(muon_dimensions, muon_beta) if local else optax.identity(),
-        optax.GradientTransformation(init, after.update),
+        _local_muon(views_of, labels_of, muon_beta) if local else optax.identity(),
+        optax.GradientTransformation(init, finish if with_muon else optax.identity().update),
     )
 
 
 def _warn_of_misread_leaves(params: optax.Params) -> None:
-    parts = _architecture.Reader()(params)
+    parts = _architecture.read(params)
     for (path, leaf), (view, _) in zip(jax.tree.leaves_with_path(params), parts, strict=True):
         shape = jnp.shape(leaf)
         if (len(shape) == 2) != bool(view.rows) and sum(n > 1 for n in shape) > 1:
@@ -85,19 +96,27 @@ def _warn_of_misread_leaves(params: optax.Params) -> None:
             return
 
 
-def _local_muon(dimensions: Any, beta: jax.typing.ArrayLike) -> optax.GradientTransformation:
+def _local_muon(
+    views_of: Callable[[optax.Params, Labels], list[View | None]],
+    labels_of: Callable[[optax.Params], Labels],
+    beta: jax.typing.ArrayLike,
+) -> optax.GradientTransformation:
     """Muon's direction of a worker's own gradients. Other leaves pass through."""
 
-    def for_tree(tree: Any) -> optax.GradientTransformation:
-        views = _muon.views(tree, dimensions)
+    def for_tree(tree: optax.Params, labels: Labels) -> optax.GradientTransformation:
+        views = views_of(tree, labels)
         mask = _trees.refill(tree, [view is not None for view in views])
         return optax.masked(_muon.scale_by_muon(beta, list(filter(None, views))), lambda _: mask)
 
-    def init(params: optax.Params) -> optax.OptState:
+    def init(params: optax.Params) -> optax.MaskedState:
         _checks.floating(params)
-        return for_tree(params).init(params)
+        labels = labels_of(params)
+        state = for_tree(params, labels).init(params)
+        return state._replace(inner_state=_labels.attach(state.inner_state, labels))
 
-    def update(updates: optax.Updates, state: optax.OptState, params: Any = None) -> Any:
-        return for_tree(updates).update(_trees.float32(updates), state)
+    def update(
+        updates: optax.Updates, state: optax.MaskedState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.MaskedState]:
+        return for_tree(updates, _labels.find(state)).update(_trees.float32(updates), state)
 
     return optax.GradientTransformation(init, update)

@@ -1,10 +1,9 @@
 """DeMo: decoupled momentum, of which only the largest coefficients are shared."""
 
-from typing import Any
-
 import jax
 import optax
 
+from demo_optax._base._types import TreeOption
 from demo_optax.compression.tiling import ChunkSize
 from demo_optax.exchange._driver import compressed_mean
 from demo_optax.exchange.sparse import ScaleByDemoState, Sparse, SparseSign
@@ -82,8 +81,8 @@ def demo(
     *,
     update_rule: str = "sign",
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    weight_decay_mask: Any = None,
-    muon_weight_dimension_numbers: Any = None,
+    weight_decay_mask: TreeOption = None,
+    muon_weight_dimension_numbers: TreeOption = None,
     muon_beta: jax.typing.ArrayLike = _update_rules.MUON_BETA,
     axis_name: str | None = None,
     decay: jax.typing.ArrayLike = 0.999,

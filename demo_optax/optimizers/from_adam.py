@@ -1,13 +1,15 @@
 """Going on from a dense run under a 1-bit optimizer, with no second warm-up."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _shards, _stacks, _trees
+from demo_optax._base import _trees
+from demo_optax._base._types import PyTree
+from demo_optax._layout import _shards, _stacks
 from demo_optax.optimizers import _adam, onebit_lamb
 from demo_optax.optimizers.onebit_adam import ScaleByOneBitAdamState
 from demo_optax.optimizers.zero_one_adam import ZeroOneAdamState
@@ -53,7 +55,7 @@ def from_adam(old_state: optax.OptState, fresh_state: optax.OptState) -> optax.O
     if not isinstance(count, jax.core.Tracer) and count == 0:
         raise ValueError("old_state has taken no step, so it has no variance. Train it first.")
 
-    def moments(field: str, like: Any) -> Any:
+    def moments(field: str, like: optax.Updates) -> optax.Updates:
         leaves = jax.tree.leaves_with_path
         found = {_trees.param_name(p): x for s in sources for p, x in leaves(getattr(s, field))}
 
@@ -68,7 +70,7 @@ def from_adam(old_state: optax.OptState, fresh_state: optax.OptState) -> optax.O
 
         return jax.tree.map_with_path(take, like)
 
-    def fill(state: Any) -> Any:
+    def fill(state: optax.OptState) -> optax.OptState:
         mu, nu = moments("mu", state.mu), moments("nu", state.variance.nu)
         typical = _placed_like(_per_leaf(_adam.typical, nu), state.variance.typical)
         state = state._replace(mu=mu, variance=state.variance._replace(nu=nu, typical=typical))
@@ -89,12 +91,12 @@ def from_adam(old_state: optax.OptState, fresh_state: optax.OptState) -> optax.O
     return jax.tree.map_with_path(set_count, state)
 
 
-def _in_family(node: Any) -> bool:
+def _in_family(node: object) -> bool:
     return isinstance(node, _FAMILY)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _per_leaf(statistic: Any, tree: Any) -> jax.Array:
+def _per_leaf(statistic: Callable[[_stacks.Stacked], jax.Array], tree: PyTree) -> jax.Array:
     return statistic(_stacks.stack(tree, _shards.layout(tree, None)))
 
 

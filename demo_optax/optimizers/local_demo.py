@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
-from demo_optax import _checks, _notes, _trees
+from demo_optax._base import _checks, _notes, _trees
+from demo_optax._base._types import PyTree, Scalar, TreeOption
+from demo_optax._layout import _labels
+from demo_optax._layout._labels import Labels
 from demo_optax.compression import matrices
 from demo_optax.compression.matrices import View
 from demo_optax.exchange._signs import MatrixSigns
 from demo_optax.optimizers import _architecture, _finish, _muon, local_steps
 from demo_optax.optimizers._architecture import Part
+from demo_optax.rounds.equations import Recipe
+from demo_optax.rounds.timing import Timing
 
 # Norms and biases take smaller steps than matrices, inside and outside.
 _VECTOR_RATE, _VECTOR_GAIN = 0.3, 0.5
@@ -23,12 +28,12 @@ _LARGEST_BOOST = 1e3
 _ROW_DECAY, _TINY = 0.99, 1e-16
 
 
-def _nesterov(decay: Any) -> optax.GradientTransformation:
+def _nesterov(decay: Scalar) -> optax.GradientTransformation:
     unused = isinstance(decay, int | float) and decay == 0
     return optax.identity() if unused else optax.trace(decay, nesterov=True)
 
 
-def _rescaled(x: jax.Array, view: View, rms: Any, floor: Any) -> jax.Array:
+def _rescaled(x: jax.Array, view: View, rms: Scalar, floor: Scalar) -> jax.Array:
     size = jnp.maximum(view.rms(x), floor)
     return x * (rms / jnp.where(size > 0, size, 1))
 
@@ -40,21 +45,31 @@ class _Moments(NamedTuple):
     row_squares: dict[str, jax.Array]
 
 
-def _inner(rate: Any, beta: Any, parts: Sequence[Part]) -> Any:
+def _inner(
+    rate: optax.ScalarOrSchedule, beta: Scalar, parts: Sequence[Part], labels: Labels
+) -> optax.GradientTransformationExtraArgs:
     """Steps with an RMS of the rate, along the Nesterov momentum, as each leaf's rule shapes it."""
     momentum = _nesterov(beta)
 
-    def row_squares(tree: Any) -> dict[str, jax.Array]:
+    def row_squares(tree: PyTree) -> dict[str, jax.Array]:
         return {
             str(i): jnp.mean(x**2, part.view.columns, keepdims=True)
             for i, (x, part) in enumerate(zip(jax.tree.leaves(tree), parts, strict=True))
             if part.rule == "rows"
         }
 
-    def init(params: Any) -> _Moments:
-        return _Moments(momentum.init(params), optax.tree.zeros_like(row_squares(params)))
+    def init(params: optax.Params) -> _Moments:
+        moments = _Moments(momentum.init(params), optax.tree.zeros_like(row_squares(params)))
+        return _labels.attach(moments, labels)
 
-    def update(grads: Any, state: _Moments, params: Any, *, run_step: jax.Array, **_: Any) -> Any:
+    def update(
+        grads: optax.Updates,
+        state: _Moments,
+        params: optax.Params,
+        *,
+        run_step: jax.Array,
+        **_: object,
+    ) -> tuple[optax.Updates, _Moments]:
         ahead, trace = momentum.update(grads, state.momentum)
         squares = optax.tree.update_moment(row_squares(grads), state.row_squares, _ROW_DECAY, 1)
         leaves = jax.tree.leaves(ahead)
@@ -70,18 +85,32 @@ def _inner(rate: Any, beta: Any, parts: Sequence[Part]) -> Any:
             return _rescaled(matrices.orthogonalize(x, view), view, -size, usual / _LARGEST_BOOST)
 
         views, rules = [part.view for part in parts], [part.rule for part in parts]
-        return _muon.map_matrices(step, ahead, views, rules), _Moments(trace, squares)
+        state = state._replace(momentum=trace, row_squares=squares)
+        return _muon.map_matrices(step, ahead, views, rules), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _outer(
-    rate: Any, every: int, gain: Any, beta: Any, weight_decay: Any, mask: Any, views: Sequence[View]
-) -> Any:
+    rate: optax.ScalarOrSchedule,
+    every: int,
+    gain: Scalar,
+    beta: Scalar,
+    weight_decay: optax.ScalarOrSchedule,
+    mask: TreeOption,
+    views: Sequence[View],
+) -> optax.GradientTransformationExtraArgs:
     """Each matrix's mean at an RMS of gain·√every times the rate, with momentum and decay."""
     momentum = _nesterov(beta)
 
-    def update(grads: Any, state: Any, params: Any, *, run_step: jax.Array, **_: Any) -> Any:
+    def update(
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params,
+        *,
+        run_step: jax.Array,
+        **_: object,
+    ) -> tuple[optax.Updates, optax.OptState]:
         size, strength = (_finish.current(x, run_step) for x in (rate, weight_decay))
         target = gain * math.sqrt(every) * size
 
@@ -105,8 +134,8 @@ def local_demo(
     top_k: int = 32,
     delay: int = 0,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    weight_decay_mask: Any = None,
-    muon_weight_dimension_numbers: Any = None,
+    weight_decay_mask: TreeOption = None,
+    muon_weight_dimension_numbers: TreeOption = None,
     momentum: jax.typing.ArrayLike = 0.7,
     outer_momentum: jax.typing.ArrayLike | None = None,
     outer_gain: jax.typing.ArrayLike | None = None,
@@ -179,16 +208,19 @@ def local_demo(
     _checks.number("outer_gain", outer_gain, 0)
     decay = 1 - 0.05 / math.sqrt(every) if decay is None else decay
     local_steps.check(every, delay, lookahead, decay)
-    read = _architecture.Reader(muon_weight_dimension_numbers)
+    _architecture.is_auto(muon_weight_dimension_numbers)
 
-    def recipe(params: optax.Params) -> local_steps.Recipe:
-        parts = read(params)
+    def recipe(params: optax.Params, labels: Labels = ()) -> Recipe:
+        labels = _architecture.labels_of(params, labels)
+        parts = _architecture.read(params, muon_weight_dimension_numbers, labels)
         _notes.add(params, lambda: ({"rule": part.rule} for part in parts))
-        inner, views = _inner(learning_rate, momentum, parts), [part.view for part in parts]
+        inner, views = _inner(learning_rate, momentum, parts, labels), [part.view for part in parts]
         outer = _outer(
             learning_rate, every, outer_gain, outer_momentum, weight_decay, weight_decay_mask, views
         )
         exchange = MatrixSigns(top_k, tuple(views))
+        decaying = _finish.decaying(params, weight_decay_mask)
+        # A store holds these under these names. Leave a new one out while it has its default.
         settings = {
             "top_k": top_k,
             "momentum": momentum,
@@ -196,12 +228,10 @@ def local_demo(
             "outer_gain": outer_gain,
             "learning_rate": learning_rate,
             "weight_decay": weight_decay,
-            "weight_decay_mask": "".join(
-                "01"[bool(x)] for x in _finish.decaying(params, weight_decay_mask)
-            ),
+            "weight_decay_mask": "".join("1" if decays else "0" for decays in decaying),
             "muon_weight_dimension_numbers": " ".join(f"{v.rows}{v.columns}" for v in views),
         }
-        rounds = (every, delay, lookahead, decay, axis_name)
-        return local_steps.Recipe(inner, outer, exchange, *rounds, settings)
+        timing = Timing(every, delay * every)
+        return Recipe(inner, outer, exchange, timing, lookahead, decay, axis_name, settings)
 
     return local_steps.LocalSteps.of(recipe)

@@ -1,10 +1,8 @@
 """Local steps between exchanges, with each worker's unsent progress carried along."""
 
-import dataclasses
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +10,18 @@ import numpy as np
 import optax
 from jax import lax
 
-from demo_optax import _axis, _branches, _checks, _notes, _offsets, _record, _shards, _trees, hooks
-from demo_optax._branches import branch
+from demo_optax import hooks
+from demo_optax._base import _axis, _checks, _notes, _trees
+from demo_optax._base._types import ExtraArgs, Scalar
+from demo_optax._compiler import _branches, _final
+from demo_optax._compiler._branches import branch
+from demo_optax._layout import _labels, _record, _shards
 from demo_optax.exchange import Dense, Exchange, _costs, _relayout
-from demo_optax.exchange._rounds import Flight, Rounds
+from demo_optax.exchange.protocol import completed
+from demo_optax.rounds import codec, equations
+from demo_optax.rounds.courier import Courier, Flight
+from demo_optax.rounds.equations import Own, Recipe, Shared
+from demo_optax.rounds.timing import Timing
 
 
 class LocalStepsState(NamedTuple):
@@ -68,114 +74,96 @@ def _resize(fresh: LocalStepsState, old: LocalStepsState) -> LocalStepsState:
     return old if before == after else old._replace(flight=fresh.flight, layout=fresh.layout)
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """The arguments of `local_steps`, and its equations. `settings` may name what made them."""
+def _describe(courier: Courier) -> _record.Record:
+    shapes = {"shapes": [split.shape for split in courier.layout.splits]}
+    return _record.make({**shapes, **courier.describe()} if courier.timing.overlap else shapes)
 
-    inner: optax.GradientTransformationExtraArgs
-    outer: optax.GradientTransformationExtraArgs
-    exchange: Exchange
-    every: int
-    delay: int
-    lookahead: Any
-    decay: Any
-    axis_name: _axis.AxisName
-    settings: dict[str, Any] | None = None
 
-    def _rounds(self, tree: Any) -> Rounds:
-        layout = _shards.layout(tree, self.axis_name)
-        return Rounds(self.exchange, layout, self.axis_name, self.every)
+def _init(recipe: Recipe, params: optax.Params) -> LocalStepsState:
+    _checks.floating(params)
+    timing, layout = recipe.timing, _shards.layout_for_init(params, recipe.axis_name)
+    courier = Courier(recipe.exchange, layout, recipe.axis_name, timing)
+    _costs.note(recipe.exchange, params, layout)
+    _notes.add(params, lambda: itertools.repeat({"timing": timing}))
+    shared, own = equations.start(recipe, _trees.float32(params))
+    return LocalStepsState(
+        count=jnp.zeros((), jnp.int32),
+        rounds=shared.rounds,
+        contributors=jnp.zeros((), jnp.int32),
+        lookahead=own.lookahead,
+        progress=own.progress,
+        position=jnp.zeros((), jnp.int32),
+        inner=own.inner,
+        outer=shared.outer,
+        flight=courier.no_flight() if timing.overlap else None,
+        layout=_describe(courier),
+    )
 
-    def _describe(self, rounds: Rounds) -> _record.Record:
-        shapes = {"shapes": [split.shape for split in rounds.layout.splits]}
-        return _record.make(shapes | (rounds.describe() if self.delay else {}))
 
-    def init(self, params: optax.Params) -> LocalStepsState:
-        _checks.floating(params)
-        rounds, weights = self._rounds(params), _trees.float32(params)
-        _costs.note(self.exchange, params, rounds.layout)
-        _notes.add(params, lambda: itertools.repeat({"every": self.every, "delay": self.delay}))
-        return LocalStepsState(
-            count=jnp.zeros((), jnp.int32),
-            rounds=jnp.zeros((), jnp.int32),
-            contributors=jnp.zeros((), jnp.int32),
-            lookahead=jnp.array(self.lookahead, jnp.float32),
-            progress=optax.tree.zeros_like(weights),
-            position=jnp.zeros((), jnp.int32),
-            inner=self.inner.init(weights),
-            outer=self.outer.init(weights),
-            flight=rounds.no_flight() if self.delay else None,
-            layout=self._describe(rounds),
+def _update(
+    recipe: Recipe,
+    grads: optax.Updates,
+    state: LocalStepsState,
+    params: optax.Params,
+    worker_weights: jax.typing.ArrayLike | None,
+    extra: ExtraArgs,
+) -> tuple[optax.Updates, LocalStepsState]:
+    _axis.require_local(grads, recipe.axis_name)
+    timing, layout = recipe.timing, _shards.layout(grads, recipe.axis_name)
+    courier = Courier(recipe.exchange, layout, recipe.axis_name, timing)
+    if _describe(courier).keys() != state.layout.keys():
+        raise ValueError(
+            "The optimizer state was made for other parameter shapes or, with a delay, for "
+            "another worker count, sharding, every or exchange. For the same model, convert it "
+            "with demo_optax.resize_workers(state, tx.init(params))."
+        )
+    weights, x = _weights(worker_weights, layout.workers), _trees.float32(params)
+    number, phase = timing.place(state.count)
+
+    def views(state: LocalStepsState) -> tuple[Own, Shared]:
+        own = Own(state.progress, state.inner, state.lookahead)
+        return own, Shared(x, state.outer, state.rounds)
+
+    if state.flight is not None:
+        # Outside any branch, and independent of the gradients, so that it can overlap.
+        state = state._replace(flight=courier.fly(state.flight, phase))
+    own = equations.step(recipe, *views(state), grads, state.count, extra)
+    state = state._replace(progress=own.progress, inner=own.inner)
+
+    @branch("local")
+    def stay_local(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
+        return optax.tree.zeros_like(x), state._replace(count=optax.safe_increment(state.count))
+
+    @branch("sync", timing.every)
+    def exchange(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
+        (own, shared), flight = views(state), state.flight
+        sending = courier.codec(weights, number)
+        if flight is None:
+            landing, payload = sending, equations.encode(sending, own)
+            inbox = courier.deliver(sending, payload)
+        else:
+            landing = courier.codec(flight.weights, number - 1)
+            payload, inbox = courier.arrive(landing, flight)
+        update, shared = equations.land(recipe, landing, shared, inbox, extra)
+        own = equations.settle(recipe, landing, own, payload, timing.age(timing.every))
+        if flight is not None:
+            flight = courier.launch(sending, flight, equations.encode(sending, own))
+        return update, state._replace(
+            count=optax.safe_increment(state.count),
+            rounds=shared.rounds,
+            contributors=equations.contributors(landing.round.weights),
+            progress=own.progress,
+            outer=shared.outer,
+            flight=flight,
         )
 
-    def local_step(self, grads: Any, state: LocalStepsState, x: Any, extra: Any) -> LocalStepsState:
-        """p ← decay·p + inner's update."""
-        own_weights = optax.tree.add(x, _offset(state))
-        step, inner = self.inner.update(grads, state.inner, own_weights, **extra)
-        progress = optax.tree.add_scale(step, self.decay, state.progress)
-        return state._replace(progress=_trees.float32(progress), inner=inner)
-
-    def apply(
-        self, mean: Any, weights: jax.Array, state: LocalStepsState, x: Any, extra: Any
-    ) -> Any:
-        """Outer's update for the gradient −mean(q), unless no one took part."""
-        grads = optax.tree.scale(-1.0, _trees.refill(x, mean))
-        step, outer = self.outer.update(grads, state.outer, x, **extra)
-        contributors = jnp.sum(weights > 0, dtype=jnp.int32)
-        step, outer, rounds = jax.tree.map(
-            lambda new, old: jnp.where(contributors > 0, new, old),
-            (_trees.float32(step), outer, optax.safe_increment(state.rounds)),
-            (optax.tree.zeros_like(x), state.outer, state.rounds),
-        )
-        return step, state._replace(outer=outer, rounds=rounds, contributors=contributors)
-
-    def update(
-        self, grads: Any, state: LocalStepsState, params: Any, worker_weights: Any, extra: Any
-    ) -> tuple[optax.Updates, LocalStepsState]:
-        _axis.require_local(grads, self.axis_name)
-        rounds, x = self._rounds(grads), _trees.float32(params)
-        if self._describe(rounds).keys() != state.layout.keys():
-            raise ValueError(
-                "The optimizer state was made for other parameter shapes or, with a delay, for "
-                "another worker count, sharding, every or exchange. For the same model, convert it "
-                "with demo_optax.resize_workers(state, tx.init(params))."
-            )
-        weights = _weights(worker_weights, rounds.layout.workers)
-        number, phase = state.count // self.every, state.count % self.every
-        extra = {"run_step": state.count} | extra
-        if state.flight is not None:
-            # Outside any branch, and independent of the gradients, so that it can overlap.
-            state = state._replace(flight=rounds.fly(state.flight, phase))
-        state = self.local_step(_trees.float32(grads), state, x, extra)
-
-        @branch("local")
-        def stay_local(state: LocalStepsState) -> Any:
-            return optax.tree.zeros_like(x), state._replace(count=optax.safe_increment(state.count))
-
-        @branch("sync", self.every)
-        def exchange(state: LocalStepsState) -> Any:
-            progress, flight = jax.tree.leaves(state.progress), state.flight
-            if flight is None:
-                mean, progress = rounds.at_once(progress, weights, number)
-                step, state = self.apply(mean, weights, state, x, extra)
-            else:
-                # The payload has stayed in the progress, and decayed with it.
-                mean, progress = rounds.land(flight, progress, self.decay**self.every, number - 1)
-                step, state = self.apply(mean, flight.weights, state, x, extra)
-                flight = rounds.launch(flight, progress, weights, number)
-            progress, count = (
-                _trees.refill(state.progress, progress),
-                optax.safe_increment(state.count),
-            )
-            return step, state._replace(progress=progress, flight=flight, count=count)
-
-        step, state = _branches.cond(phase == self.every - 1, exchange, stay_local, state)
-        lookahead, position = jnp.array(self.lookahead, jnp.float32), _axis.index(self.axis_name)
-        state = state._replace(lookahead=lookahead, position=position)
-        return _offsets.final(_trees.as_updates(step, params)), state
+    update, state = _branches.cond(timing.sends(phase), exchange, stay_local, state)
+    lookahead, position = jnp.array(recipe.lookahead, jnp.float32), _axis.index(recipe.axis_name)
+    state = state._replace(lookahead=lookahead, position=position)
+    return _final.mark(_trees.as_updates(update, params)), state
 
 
-def _weights(given: Any, workers: int) -> jax.Array:
+def _weights(given: jax.typing.ArrayLike | None, workers: int) -> jax.Array:
     """Scaled to a largest weight of 1. A traced weight that is not above 0 counts as 0."""
     if given is None:
         return jnp.ones(workers, jnp.float32)
@@ -192,32 +180,39 @@ def _weights(given: Any, workers: int) -> jax.Array:
     return weights / jnp.where(weights.max() > 0, weights.max(), 1)
 
 
-def check(every: Any, delay: Any, lookahead: Any, decay: Any) -> None:
+def check(every: int, delay: int, lookahead: Scalar, decay: Scalar) -> None:
     _checks.size("every", every)
     _checks.choice("delay", delay, (0, 1))
     _checks.number("lookahead", lookahead, 0, 1, "[]")
     _checks.number("decay", decay, 0, 1, "[]")
 
 
-class LocalSteps(optax.GradientTransformationExtraArgs):
-    """A transformation that follows a recipe, which may depend on the parameters."""
+class RecipeFor(Protocol):
+    """The recipe for a model. `labels` stand in for the metadata that `params` may have lost."""
 
-    recipe: Callable[[optax.Params], Recipe]
+    def __call__(self, params: optax.Params, labels: _labels.Labels = ()) -> Recipe: ...
+
+
+class LocalSteps(optax.GradientTransformationExtraArgs):
+    """A transformation that follows a recipe on a mesh. Sites follow the same one."""
+
+    recipe: RecipeFor
 
     @classmethod
-    def of(cls, recipe: Callable[[optax.Params], Recipe]) -> "LocalSteps":
+    def of(cls, recipe: RecipeFor) -> "LocalSteps":
         def update(
             updates: optax.Updates,
             state: LocalStepsState,
             params: optax.Params | None = None,
             *,
-            worker_weights: Any = None,
-            **extra: Any,
+            worker_weights: jax.typing.ArrayLike | None = None,
+            **extra: object,
         ) -> tuple[optax.Updates, LocalStepsState]:
             _checks.has_params("An optimizer with local steps", params)
-            return recipe(params).update(updates, state, params, worker_weights, extra)
+            found = recipe(params, _labels.find(state.inner))
+            return _update(found, updates, state, params, worker_weights, extra)
 
-        tx = cls(lambda params: recipe(params).init(params), update)
+        tx = cls(lambda params: _init(recipe(params), params), update)
         tx.recipe = recipe
         return tx
 
@@ -276,7 +271,8 @@ def local_steps(
         Douillard et al., DiLoCo, https://arxiv.org/abs/2311.08105
     """
     check(every, delay, lookahead, decay)
-    Rounds.check(exchange)
+    codec.check(exchange)
     inner, outer = map(optax.with_extra_args_support, (inner, outer))
-    recipe = Recipe(inner, outer, exchange, every, delay, lookahead, decay, axis_name)
-    return LocalSteps.of(lambda _: recipe)
+    timing = Timing(every, delay * every)
+    recipe = Recipe(inner, outer, completed(exchange), timing, lookahead, decay, axis_name)
+    return LocalSteps.of(lambda params, labels=(): recipe)

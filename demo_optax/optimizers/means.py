@@ -1,11 +1,9 @@
 """Plain averages of the workers' gradients, to put in front of a stock optimizer."""
 
-from typing import Any
-
 import optax
 
-from demo_optax import _axis, _trees
-from demo_optax.exchange import OneBit, _costs
+from demo_optax._base import _axis, _trees
+from demo_optax.exchange import OneBit, OneBitErrors, _costs
 from demo_optax.exchange._driver import compressed_mean
 from demo_optax.optimizers import _adam
 
@@ -54,7 +52,9 @@ def onebit_mean(axis_name: str | None) -> optax.GradientTransformation:
     """
     exchange = compressed_mean(OneBit(), axis_name)
 
-    def update(updates: optax.Updates, state: Any, params: optax.Params | None = None) -> Any:
+    def update(
+        updates: optax.Updates, state: OneBitErrors, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, OneBitErrors]:
         mean, state = _adam.on_stacks(exchange.update, axis_name, updates, state)
         return _trees.as_updates(mean, params, updates), state
 

@@ -1,14 +1,17 @@
 """1-bit Adam: Adam for a warm-up, then a frozen variance and a 1-bit momentum."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _branches, _trees, hooks
-from demo_optax._branches import PASSING, branch
-from demo_optax._stacks import Stacked
+from demo_optax import hooks
+from demo_optax._base import _trees
+from demo_optax._base._types import TreeOption
+from demo_optax._compiler import _branches
+from demo_optax._compiler._branches import PASSING, branch
+from demo_optax._layout._stacks import Stacked
 from demo_optax.exchange import OneBitErrors
 from demo_optax.optimizers import _adam, _finish
 
@@ -68,16 +71,18 @@ def scale_by_onebit_adam(
         return ScaleByOneBitAdamState(**rule.init(params))
 
     @branch("dense", PASSING)
-    def warm_up(grads: Stacked, state: ScaleByOneBitAdamState) -> Any:
+    def warm_up(grads: Stacked, state: ScaleByOneBitAdamState) -> ScaleByOneBitAdamState:
         return rule.adam_step(rule.dense_mean(grads), state)
 
     @branch("onebit")
-    def compressed(grads: Stacked, state: ScaleByOneBitAdamState) -> Any:
+    def compressed(grads: Stacked, state: ScaleByOneBitAdamState) -> ScaleByOneBitAdamState:
         own_mu = rule.momentum(state.mu, rule.without_spikes(grads, state.variance))
         mu, errors = rule.onebit_mean(own_mu, state.errors)
         return state._replace(phase=jnp.int32(_adam.ONEBIT), mu=mu, errors=errors)
 
-    def step(grads: Stacked, state: ScaleByOneBitAdamState) -> Any:
+    def step(
+        grads: Stacked, state: ScaleByOneBitAdamState
+    ) -> tuple[Stacked, ScaleByOneBitAdamState]:
         state = state._replace(count=optax.safe_increment(state.count))
         frozen = state.count > freeze_step
         state = _branches.cond(frozen, compressed, warm_up, grads, state)
@@ -101,7 +106,7 @@ def onebit_adam(
     b2: jax.typing.ArrayLike = 0.999,
     eps: jax.typing.ArrayLike = 1e-8,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    weight_decay_mask: Any = None,
+    weight_decay_mask: TreeOption = None,
     bias_correction: bool = True,
     max_update: jax.typing.ArrayLike | None = 1.0,
     warmup_dtype: jax.typing.DTypeLike = "float32",

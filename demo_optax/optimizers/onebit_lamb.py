@@ -1,15 +1,18 @@
 """1-bit LAMB: LAMB for a warm-up, then frozen trust ratios that a fresh variance adjusts."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _checks, _trees, _xla, hooks
-from demo_optax._branches import PASSING, branch
-from demo_optax._stacks import Stacked
+from demo_optax import hooks
+from demo_optax._base import _checks, _trees
+from demo_optax._base._types import TreeOption
+from demo_optax._compiler import _xla
+from demo_optax._compiler._branches import PASSING, branch
+from demo_optax._layout._stacks import Stacked
 from demo_optax.exchange import OneBitErrors
 from demo_optax.optimizers import _adam, _finish
 
@@ -77,7 +80,7 @@ def onebit_lamb(
     b2: jax.typing.ArrayLike = 0.999,
     eps: jax.typing.ArrayLike = 1e-8,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    weight_decay_mask: Any = None,
+    weight_decay_mask: TreeOption = None,
     bias_correction: bool = True,
     max_update: jax.typing.ArrayLike | None = 1.0,
     min_coeff: jax.typing.ArrayLike = 0.01,
@@ -128,7 +131,7 @@ def onebit_lamb(
     rule = _adam.Rule(b1, b2, eps, bias_correction, max_update, axis_name, warmup_dtype, fused=True)
 
     def init(params: optax.Params) -> OneBitLambState:
-        def full(value: float, dtype: Any = jnp.float32) -> jax.Array:
+        def full(value: float, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
             return jnp.full(len(jax.tree.leaves(params)), value, dtype)
 
         return OneBitLambState(
@@ -155,13 +158,17 @@ def onebit_lamb(
         mu, phase = _xla.after(fresh_nu, mu), jnp.int32(_adam.ONEBIT)
         return state._replace(phase=phase, mu=mu, fresh_nu=fresh_nu, errors=errors)
 
-    def directions(state: OneBitLambState, decay: Stacked, frozen: Any) -> tuple[Any, Any]:
+    def directions(
+        state: OneBitLambState, decay: Stacked, frozen: jax.typing.ArrayLike
+    ) -> tuple[Stacked, Stacked]:
         """Adam's direction, without and with weight decay."""
         adam = rule.direction(state.mu, state.variance, state.count, frozen)
         return adam, optax.tree.add(adam, decay)
 
     @branch("dense", PASSING)
-    def trust_ratios(params: Stacked, strengths: jax.Array, state: OneBitLambState) -> Any:
+    def trust_ratios(
+        params: Stacked, strengths: jax.Array, state: OneBitLambState
+    ) -> OneBitLambState:
         param_norms = _norms(params)
         _, direction = directions(state, _adam.scale(params, strengths), state.count > freeze_step)
         direction_norms = _norms(direction)
@@ -177,7 +184,9 @@ def onebit_lamb(
         return state._replace(layers=layers)
 
     @branch("onebit")
-    def adjusted_ratios(params: Stacked, strengths: jax.Array, state: OneBitLambState) -> Any:
+    def adjusted_ratios(
+        params: Stacked, strengths: jax.Array, state: OneBitLambState
+    ) -> OneBitLambState:
         layers, variance = state.layers, state.variance
         frozen = rule.root(variance.nu, variance.count)
         ratios = optax.tree.div(frozen, rule.root(state.fresh_nu, state.count))
@@ -194,7 +203,9 @@ def onebit_lamb(
         average = jnp.where(layers.average_count > 0, average, 1)
         return state._replace(layers=layers._replace(coefficient=average * factor, factor=factor))
 
-    def step(params: optax.Params, grads: Stacked, state: OneBitLambState) -> Any:
+    def step(
+        params: optax.Params, grads: Stacked, state: OneBitLambState
+    ) -> tuple[Stacked, OneBitLambState]:
         rate, strength = (_finish.current(x, state.count) for x in (learning_rate, weight_decay))
         strengths = jnp.where(jnp.array(_finish.decaying(params, weight_decay_mask)), strength, 0)
         weights = grads.alike(_trees.float32(params))

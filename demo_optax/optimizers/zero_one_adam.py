@@ -1,15 +1,18 @@
 """0/1 Adam: ever rarer variance refreshes, then local steps between 1-bit exchanges."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _checks, _offsets, _trees, _xla, hooks
-from demo_optax._branches import PASSING, branch
-from demo_optax._stacks import Stacked
+from demo_optax import hooks
+from demo_optax._base import _checks, _trees
+from demo_optax._base._types import TreeOption
+from demo_optax._compiler import _final, _xla
+from demo_optax._compiler._branches import PASSING, branch
+from demo_optax._layout._stacks import Stacked
 from demo_optax.exchange import onebit
 from demo_optax.optimizers import _adam, _finish
 
@@ -82,7 +85,7 @@ def zero_one_adam(
     b2: jax.typing.ArrayLike = 0.999,
     eps: jax.typing.ArrayLike = 1e-8,
     weight_decay: optax.ScalarOrSchedule = 0.0,
-    weight_decay_mask: Any = None,
+    weight_decay_mask: TreeOption = None,
     bias_correction: bool = True,
     max_update: jax.typing.ArrayLike | None = 1.0,
     warmup_dtype: jax.typing.DTypeLike = "float32",
@@ -194,7 +197,9 @@ def zero_one_adam(
             mu_offset=optax.tree.zeros_like(state.mu_offset),
         )
 
-    def step(rate: jax.Array, grads: Stacked, state: ZeroOneAdamState) -> Any:
+    def step(
+        rate: jax.Array, grads: Stacked, state: ZeroOneAdamState
+    ) -> tuple[Stacked, ZeroOneAdamState]:
         count, rate_sum = optax.safe_increment(state.count), state.rate_sum + rate
         first_phase = count - 1 <= var_freeze_step
         refresh_due = count % state.variance_interval.steps == 0
@@ -223,6 +228,6 @@ def zero_one_adam(
         rate, strength = (_finish.current(x, state.count) for x in (learning_rate, weight_decay))
         updates, state = _adam.on_stacks(functools.partial(step, rate), axis_name, updates, state)
         updates = _finish.add_decay(updates, params, -rate * strength, weight_decay_mask)
-        return _offsets.final(_trees.as_updates(updates, params)), state
+        return _final.mark(_trees.as_updates(updates, params)), state
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))

@@ -3,15 +3,15 @@
 import argparse
 import collections
 import sys
-from typing import Any
 
 from demo_optax.analysis.report import table
 from demo_optax.sites import _ledger, _presence, _snapshots, _store
+from demo_optax.sites._format import Name, Sender
 
 _KINDS = {"p": "payloads", "w": "snapshots", "s": "snapshots"}
 
 
-def status(location: Any) -> str:
+def status(location: _store.Location) -> str:
     store = _store.Store(_store.connect(location, create=False), _store.Runtime())
     run = _snapshots.read_run(store)
     if run is None:
@@ -19,7 +19,7 @@ def status(location: Any) -> str:
     count = _ledger.count_sealed(store)
     last = _ledger.read_manifest(store, count - 1) if count else None
 
-    def row(name: Any, sender: Any) -> tuple[str, ...]:
+    def row(name: Name, sender: Sender) -> tuple[str, ...]:
         number = last.last_seen.get(name) if last else None
         manifest = None if number is None else _ledger.read_manifest(store, number)
         steps = (

@@ -3,26 +3,28 @@
 Everything read is checked against its type here, and keys are only ever built from checked fields.
 """
 
-import dataclasses
 import hashlib
-import json
-import math
 import re
 import struct
-import typing
-from typing import Any, NamedTuple, TypeVar
+import sys
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Meta
 
 VERSION = 1
 MOST_SITES = 256
 LONGEST_NAME = 64
 LONGEST_RECORD = 2**24
 
-Name = typing.NewType("Name", str)
-Digest = typing.NewType("Digest", str)
-T = TypeVar("T")
+Name = str
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Size = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
 
-def is_name(name: Any) -> bool:
+def is_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and 0 < len(name.encode()) <= LONGEST_NAME
 
 
@@ -36,11 +38,11 @@ def name_from_key(text: str) -> Name | None:
         name = bytes.fromhex(text).decode()
     except ValueError:
         return None
-    return Name(name) if is_name(name) and name_in_key(name) == text else None
+    return name if is_name(name) and name_in_key(name) == text else None
 
 
 def digest(data: bytes | memoryview) -> Digest:
-    return Digest(hashlib.sha256(data).hexdigest())
+    return hashlib.sha256(data).hexdigest()
 
 
 def number_in_key(text: str) -> int | None:
@@ -97,23 +99,37 @@ _HEADER = struct.Struct("<IIf3f")
 HEADER_BYTES = _HEADER.size
 
 
-@dataclasses.dataclass(frozen=True)
-class Entry:
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A JSON object. A new field needs a default, which its absence then means."""
+
+
+R = TypeVar("R", bound=Record)
+
+
+def _check_text(names: Iterable[str], texts: Iterable[str] = ()) -> None:
+    """What is read here ends up in keys and on terminals."""
+    if not all(map(is_name, names)) or not all(text.isprintable() for text in texts):
+        raise ValueError("it holds a name that is too long, or text that is not printable")
+
+
+class Entry(Record, frozen=True):
     """A payload that counts. Its weight is its steps."""
 
     name: Name
-    incarnation: int
+    incarnation: Count
     sha256: Digest
-    steps: int
-    pace: float
-    norm: float
+    steps: Count
+    pace: Size
+    norm: Size
+
+    def __post_init__(self) -> None:
+        _check_text([self.name])
 
     def key(self, round: int) -> str:
         return Sender(self.name, self.incarnation).key(round, self.sha256)
 
 
-@dataclasses.dataclass(frozen=True)
-class Manifest:
+class Manifest(Record, frozen=True):
     """What a round was. Its first writer decides, and all sites obey.
 
     Attributes:
@@ -125,12 +141,15 @@ class Manifest:
         debt: The bytes of payloads since the last snapshot. At 0 the sealer writes one.
     """
 
-    round: int
+    round: Count
     sealer: Name
-    entries: list[Entry]
+    entries: Annotated[list[Entry], Meta(max_length=MOST_SITES)]
     left_out: dict[Name, str]
-    last_seen: dict[Name, int]
-    debt: int
+    last_seen: dict[Name, Count]
+    debt: Count
+
+    def __post_init__(self) -> None:
+        _check_text([self.sealer, *self.left_out, *self.last_seen], self.left_out.values())
 
     @property
     def names(self) -> list[Name]:
@@ -141,75 +160,54 @@ class Manifest:
         return min((e.pace for e in self.entries if e.pace and e.name != without), default=0.0)
 
 
-@dataclasses.dataclass(frozen=True)
-class Snapshot:
+class Snapshot(Record, frozen=True):
     """For each leaf of what is shared, the digests of its pieces."""
 
     leaves: list[list[Digest]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
+class Run(Record, frozen=True):
     """What never changes in a run. `settings` describes the model and the optimizer."""
 
-    format: int
-    id: int
-    every: int
+    format: Count
+    id: Count
+    every: Count
     settings: dict[str, str]
     start: Snapshot
 
+    def __post_init__(self) -> None:
+        _check_text([], [*self.settings, *self.settings.values()])
 
-@dataclasses.dataclass(frozen=True)
-class Presence:
+
+class Presence(Record, frozen=True):
     """A site's heartbeat, which it rewrites every `period` seconds until it has left."""
 
-    token: int
-    beats: int
-    period: float
+    token: Count
+    beats: Count
+    period: Size
     left: bool
 
 
-def write(record: Any) -> bytes:
-    return json.dumps(dataclasses.asdict(record), separators=(",", ":"), allow_nan=False).encode()
+class _Versioned(Record, frozen=True):
+    """Any record, of which only the format is read."""
+
+    format: Count = 1
 
 
-def read(kind: type[T], data: bytes, key: str) -> T:
+def write(record: Record) -> bytes:
+    return msgspec.json.encode(record)
+
+
+def read(kind: type[R], data: bytes, key: str) -> R:
     try:
-        value = json.loads(data)
-        version = value.get("format", VERSION) if isinstance(value, dict) else VERSION
+        version = msgspec.json.decode(data, type=_Versioned).format
         if version == VERSION:
-            return _checked(kind, value, kind.__name__.lower())
-    except (ValueError, RecursionError) as error:
+            return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(
             f"The store's object {key!r} is damaged, or not this library's: {error}. Put it back "
             "from a copy, or start a run in a new store from a site's weights."
         ) from None
     raise ValueError(
-        f"The store has format {version!r:.20}, and this demo_optax reads {VERSION}. Upgrade it."
+        f"The store has format {version}, and this demo_optax reads {VERSION}. Upgrade it."
     )
-
-
-_VALID = {
-    int: lambda x: type(x) is int and 0 <= x < 2**63,
-    float: lambda x: type(x) is float and 0 <= x < math.inf,
-    bool: lambda x: type(x) is bool,
-    str: lambda x: type(x) is str and x.isprintable(),
-    Name: is_name,
-    Digest: lambda x: type(x) is str and re.fullmatch("[0-9a-f]{64}", x),
-}
-
-
-def _checked(kind: Any, value: Any, where: str) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is list and isinstance(value, list):
-        return [_checked(parts[0], x, f"{where}[]") for x in value]
-    if origin is dict and isinstance(value, dict):
-        return {
-            _checked(parts[0], k, where): _checked(parts[1], x, where) for k, x in value.items()
-        }
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        fields = dataclasses.fields(kind)
-        return kind(*(_checked(f.type, value.get(f.name), f"{where}.{f.name}") for f in fields))
-    if kind in _VALID and _VALID[kind](value):
-        return value
-    raise ValueError(f"{where} cannot be {value!r:.40}")

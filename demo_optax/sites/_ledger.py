@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
+from demo_optax.rounds.timing import Timing
 from demo_optax.sites import _format, _presence
 from demo_optax.sites._format import Digest, Entry, Header, Manifest, Name, Sender
 from demo_optax.sites._store import REMINDER, Store, log
@@ -32,13 +33,13 @@ class Terms:
     """What a ledger must know of the model.
 
     Attributes:
-        every: The steps of a whole round.
+        timing: The steps of a whole round, and when it lands.
         payload_bytes: The size of every payload.
         shared_bytes: The size of a snapshot.
         norm: The norm of what a payload decodes to.
     """
 
-    every: int
+    timing: Timing
     payload_bytes: int
     shared_bytes: int
     norm: Callable[[bytes], float]
@@ -50,7 +51,7 @@ def read_manifest(store: Store, number: int) -> Manifest | None:
     if data is None:
         return None
     manifest = _format.read(Manifest, data, key)
-    if manifest.round != number or len(manifest.entries) > _format.MOST_SITES:
+    if manifest.round != number:
         raise ValueError(f"The store's object {key!r} is not round {number}'s. Put it back.")
     return manifest
 
@@ -62,7 +63,8 @@ def count_sealed(store: Store, known: int = 0) -> int:
         known, stride = known + stride, 2 * stride
     while stride > 1:
         stride //= 2
-        known += stride * store.has(f"c/{known + stride - 1}")
+        if store.has(f"c/{known + stride - 1}"):
+            known += stride
     return known
 
 
@@ -144,7 +146,7 @@ class _Ballot:
         self.verdicts: dict[str, Entry | str] = {}
         self.before, seen = ledger._before(number)
         # A site that is ahead gives the others the time of a round, before its grace begins.
-        self.due = seen + ledger.terms.every * self.before.pace() if self.before else 0.0
+        self.due = seen + ledger.terms.timing.every * self.before.pace() if self.before else 0.0
         self.expected = set(self.before.names if self.before else self._running())
         self.deadline = self.turn = self.reminder = math.inf
         self.posted = False
@@ -206,7 +208,11 @@ class _Ballot:
         header, norm = Header.read(data), terms.norm(data)
         if not all(map(math.isfinite, (norm, header.pace, *header.check))):
             return "it is not finite"
-        if header.round != self.number or not 0 < header.steps <= terms.every or header.pace < 0:
+        if (
+            header.round != self.number
+            or not 0 < header.steps <= terms.timing.every
+            or header.pace < 0
+        ):
             return "its header is not for this round"
         self.held[sha256] = data
         return Entry(*sender, sha256, header.steps, header.pace, norm)
@@ -231,7 +237,8 @@ class _Ballot:
             len(entries) * terms.payload_bytes, terms.shared_bytes // _FEWEST_ROUNDS_A_SNAPSHOT
         )
         debt = max(1, debt) + (self.before.debt if self.before else 0)
-        debt *= debt < terms.shared_bytes
+        if debt >= terms.shared_bytes:
+            debt = 0
         return Manifest(self.number, self.ledger.sender.name, entries, left_out, dict(recent), debt)
 
     def _report(self, present: dict[Name, Entry | str], awaited: set[Name]) -> None:

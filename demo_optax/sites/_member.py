@@ -9,14 +9,14 @@ import functools
 import math
 import secrets
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from demo_optax.sites import _format, _ledger, _snapshots
 from demo_optax.sites._format import Header, Manifest, Name, Run
 from demo_optax.sites._ledger import Gone, Ledger, Sealed, Terms
 from demo_optax.sites._store import Store, log
 
-Lead = Callable[[Callable[[], Any]], Any]
+T = TypeVar("T")
 
 # Mixed hardware rounds differently, so the shared weights agree only this far.
 _TOLERANCE = 1e-4
@@ -24,7 +24,13 @@ _TOLERANCE = 1e-4
 _SLOWER, _LATE = 1.1, 0.05
 
 
-class Replica(Protocol):
+class Lead(Protocol):
+    """Calls a function in the site's first process, and gives all of them the result."""
+
+    def __call__(self, fn: Callable[[], T]) -> T: ...
+
+
+class Learner(Protocol):
     """A site's copy of the run.
 
     Attributes:
@@ -43,14 +49,15 @@ class Replica(Protocol):
 
     def check(self) -> tuple[float, ...]: ...
     def encode(self) -> bytes: ...
-    def apply(self, payloads: list[bytes], weights: list[int], own: bool) -> None: ...
+    def land(self, payloads: list[bytes], weights: list[int]) -> None: ...
+    def settle(self, payload: bytes) -> None: ...
     def forget(self, everything: bool) -> None: ...
     def shared_leaves(self) -> Iterator[bytes]: ...
     def load(self, read: Callable[[int, bytes], bytes | None]) -> None: ...
 
 
 class Follower:
-    """Brings a replica to a round, by snapshots and manifests alone."""
+    """Brings a learner to a round, by snapshots and manifests alone."""
 
     def __init__(self, store: Store, run: Run, payload_bytes: int, lead: Lead) -> None:
         self.store, self.run, self.payload_bytes, self.lead = store, run, payload_bytes, lead
@@ -62,14 +69,14 @@ class Follower:
 
         return self.lead(count)
 
-    def reach(self, replica: Replica, target: Callable[[], int], reload: bool) -> set[Name] | None:
-        """Applies rounds until `target()` are. Returns who sent others than the replica's own.
+    def reach(self, learner: Learner, target: Callable[[], int], reload: bool) -> set[Name] | None:
+        """Applies rounds until `target()` are. Returns who sent others than the learner's own.
 
         That is None if a snapshot has skipped rounds, since anyone may have.
         """
         tried: set[int] = set()
         problems: list[str] = []
-        start, senders, skipped = replica.applied, set[Name](), False
+        start, senders, skipped = learner.applied, set[Name](), False
         while True:
             wanted = target()
             try:
@@ -83,36 +90,39 @@ class Follower:
                             "that object back, or join again once a site has written a snapshot."
                         )
                     tried.add(usable[-1])
-                    self._load(replica, usable[-1])
-                    reload, skipped = False, skipped or replica.applied > start
-                elif replica.applied >= wanted:
+                    self._load(learner, usable[-1])
+                    reload, skipped = False, skipped or learner.applied > start
+                elif learner.applied >= wanted:
                     return None if skipped else senders
-                while (number := replica.applied) < wanted:
+                while (number := learner.applied) < wanted:
                     read = functools.partial(_ledger.replay, self.store, number, self.payload_bytes)
                     sealed = self.lead(read)
-                    if not apply(replica, sealed) and number >= start:
+                    if not apply(learner, sealed) and number >= start:
                         senders.update(sealed.manifest.names)
             except Gone as problem:
                 reload = True
                 problems.append(str(problem))
 
-    def _load(self, replica: Replica, number: int) -> None:
+    def _load(self, learner: Learner, number: int) -> None:
         index = self.lead(lambda: _snapshots.read_index(self.store, self.run, number))
 
         def read(position: int, own: bytes) -> bytes | None:
             return self.lead(lambda: _snapshots.read_leaf(self.store, number, index, position, own))
 
-        replica.load(read)
-        replica.applied = number
+        learner.load(read)
+        learner.applied = number
 
 
-def apply(replica: Replica, sealed: Sealed) -> bool:
-    """Moves the shared weights by a round. Returns whether the replica's own payload counted."""
-    own = replica.outbox is not None and replica.outbox in sealed.payloads
-    replica.apply(sealed.payloads, [entry.steps for entry in sealed.manifest.entries], own)
-    if replica.outbox is not None and Header.read(replica.outbox).round <= replica.applied:
-        replica.outbox = None
-    replica.applied += 1
+def apply(learner: Learner, sealed: Sealed) -> bool:
+    """Moves the shared weights by a round. Returns whether the learner's own payload counted."""
+    learner.land(sealed.payloads, [entry.steps for entry in sealed.manifest.entries])
+    own = False
+    if learner.outbox is not None and learner.outbox in sealed.payloads:
+        learner.settle(learner.outbox)
+        own = True
+    if learner.outbox is not None and Header.read(learner.outbox).round <= learner.applied:
+        learner.outbox = None
+    learner.applied += 1
     return own
 
 
@@ -138,143 +148,158 @@ class Member:
         drift: How far its shared weights were from the other senders' then, over their norm.
     """
 
-    def __init__(
-        self, name: Name, ledger: Any, terms: Terms, delay: int, keep_pace: bool, lead: Lead
-    ) -> None:
-        self.name, self.terms, self.delay, self.keep_pace = name, terms, delay, keep_pace
+    def __init__(self, name: Name, ledger: Any, terms: Terms, keep_pace: bool, lead: Lead) -> None:
+        self.name, self.terms, self.keep_pace = name, terms, keep_pace
+        self.every, self.delay = terms.timing.every, terms.timing.delay
         self.ledger: Ledger = ledger
         self.store: Store = ledger and ledger.store
-        self.lead, self.planned, self.pace = lead, terms.every, 0.0
+        self.lead, self.planned, self.pace = lead, self.every, 0.0
         self.last: Manifest | None = None
         self.drift = 0.0
+        # Whether its progress came from a checkpoint, so that an earlier life has held it too.
+        self._inherited = False
         self._settling: tuple[int, concurrent.futures.Future[Sealed]] | None = None
         self._publishing: concurrent.futures.Future[None] | None = None
 
     def enter(
-        self, replica: Replica, settings: dict[str, str], compare: Callable[[Run], None]
+        self, learner: Learner, settings: dict[str, str], compare: Callable[[Run], None]
     ) -> None:
         """Starts the run, or catches up with it from a fresh state or from a checkpoint."""
         run = self.lead(lambda: _snapshots.read_run(self.store))
-        if run is None and not replica.run:
-            spool, id = self._spool(replica), 1 + secrets.randbelow(2**31 - 1)
-            ours = spool and Run(_format.VERSION, id, self.terms.every, settings, spool.snapshot)
+        if run is None and not learner.run:
+            spool, id = self._spool(learner), 1 + secrets.randbelow(2**31 - 1)
+            ours = spool and Run(_format.VERSION, id, self.every, settings, spool.snapshot)
             run = self.lead(lambda: _snapshots.found_run(self.store, spool, ours))
         if run is not None:
             compare(run)
-        self.follower = Follower(self.store, run, self.terms.payload_bytes, self.lead)
-        if replica.run and (
-            run is None or run.id != replica.run or self.follower.sealed(0) < replica.applied
-        ):
+            self.follower = Follower(self.store, run, self.terms.payload_bytes, self.lead)
+        if run is None or (learner.run and not self._holds(run, learner)):
             raise ValueError(
                 "opt_state is from a run that this store does not hold. Give that run's store, or "
                 "pass site.tx.init(params) to start from its weights alone."
             )
-        fresh, replica.run, self.planned = not replica.run, run.id, self.terms.every
-        self._settling = None
-        if not self._catch_up(replica, reload=fresh) and replica.outbox is not None:
-            self._settle(replica.applied, replica.outbox)
+        fresh, learner.run, self.planned = not learner.run, run.id, self.every
+        self._settling, self._inherited = None, not fresh
+        if not self._catch_up(learner, reload=fresh) and learner.outbox is not None:
+            self._settle(learner.applied, learner.outbox)
 
-    def finish_round(self, replica: Replica) -> None:
-        number, counted, stale = replica.round, True, False
+    def _holds(self, run: Run, learner: Learner) -> bool:
+        return run.id == learner.run and self.follower.sealed(0) >= learner.applied
+
+    def finish_round(self, learner: Learner) -> None:
+        number, counted, stale = learner.round, True, False
         if not self.delay:
-            self._offer(replica)
+            self._offer(learner)
         if number >= self.delay:
-            counted, stale = self._land(replica)
-        if (stale or not counted) and self._catch_up(replica, stale, number + 1 - self.delay):
+            counted, stale = self._land(learner)
+        if (stale or not counted) and self._catch_up(learner, stale, number + 1 - self.delay):
             return
         if self.delay:
-            self._offer(replica)
-        self._begin(replica, number + 1, awaited=True)
+            self._offer(learner)
+        self._begin(learner, number + 1, awaited=True)
 
     def leave(self, number: int, seconds: float) -> None:
         """Sees the last payload and snapshot into the store, and tells the others."""
         pending: list[Any] = [self._settling and self._settling[1], self._publishing]
         pending.append(self.store.runtime.spawn(self.ledger.say_farewell, number))
-        concurrent.futures.wait(filter(None, pending), seconds)
+        self.store.runtime.wait(filter(None, pending), seconds)
 
     def _settle(self, number: int, payload: bytes | None) -> None:
         if self.ledger:
             self._settling = number, self.store.runtime.spawn(self.ledger.settle, number, payload)
 
-    def _offer(self, replica: Replica) -> None:
-        steps = min(replica.steps, self.terms.every)
-        header = self.lead(lambda: self.pace), replica.check()
-        payload = Header(replica.round, steps, *header).write() + replica.encode()
-        replica.outbox = payload
-        self._settle(replica.round, payload)
+    def _offer(self, learner: Learner) -> None:
+        steps = min(learner.steps, self.every)
+        header = self.lead(lambda: self.pace), learner.check()
+        payload = Header(learner.round, steps, *header).write() + learner.encode()
+        learner.outbox = payload
+        self._settle(learner.round, payload)
 
-    def _land(self, replica: Replica) -> tuple[bool, bool]:
+    def _land(self, learner: Learner) -> tuple[bool, bool]:
         """Applies the next round. Returns whether this site counted, and whether it must reload."""
 
         def result() -> Sealed:
-            if self._settling and self._settling[0] == replica.applied:
+            if self._settling and self._settling[0] == learner.applied:
                 return self._settling[1].result()
-            return self.ledger.settle(replica.applied, None)
+            return self.ledger.settle(learner.applied, None)
 
         try:
             sealed = self.lead(result)
         except Gone:
             return False, True
         self.last = manifest = sealed.manifest
-        offered = replica.outbox is not None
-        stale = self.lead(functools.partial(_outvoted, replica.check(), sealed.payloads))
-        self.drift = _drift(replica.check(), sealed.payloads)
-        counted = apply(replica, sealed)
+        offered = learner.outbox is not None
+        stale = self.lead(functools.partial(_outvoted, learner.check(), sealed.payloads))
+        self.drift = _drift(learner.check(), sealed.payloads)
+        counted = apply(learner, sealed)
+        if not counted and self.name in manifest.names:
+            self._drop_inherited(learner)
         for name, reason in manifest.left_out.items():
             log.warning("Round %d left out the payload of %s: %s.", manifest.round, name, reason)
         if offered and self.name in manifest.left_out:
-            replica.forget(everything=True)
+            learner.forget(everything=True)
         if stale:
             log.warning("Shared weights differ in round %d: reloading them.", manifest.round)
         elif manifest.sealer == self.name and not manifest.debt:
-            self._publish(replica)
+            self._publish(learner)
         return counted, stale
 
-    def _catch_up(self, replica: Replica, reload: bool, least: int = 0) -> bool:
-        """Returns whether the run had passed the replica's round, so that it is in a later one."""
-        count, least = replica.applied, max(least, replica.applied)
+    def _catch_up(self, learner: Learner, reload: bool, least: int = 0) -> bool:
+        """Returns whether the run had passed the learner's round, so that it is in a later one."""
+        count, least = learner.applied, max(least, learner.applied)
 
         def target() -> int:
             nonlocal count
             count = self.follower.sealed(count)
             return max(least, count - self.delay)
 
-        senders = self.follower.reach(replica, target, reload)
+        senders = self.follower.reach(learner, target, reload)
+        if senders is None:
+            # The rounds that it skipped may hold its progress.
+            learner.forget(everything=False)
+            learner.outbox, self._inherited = None, False
+        elif self.name in senders:
+            self._drop_inherited(learner)
         if count:
             self.last = self.lead(lambda: _ledger.read_manifest(self.store, count - 1))
-        if count <= replica.round:
+        if count <= learner.round:
             return False
         member = self.last is not None and self.name in self.last.names
-        # An earlier life of this site has delivered the progress that the replica holds.
-        if senders is None or self.name in senders or (member and self.delay):
-            replica.forget(everything=False)
-        replica.outbox = None
-        self._begin(replica, count, awaited=member)
+        if member and self.delay:  # in a round that has yet to land
+            self._drop_inherited(learner)
+        learner.outbox = None
+        self._begin(learner, count, awaited=member)
         return True
 
-    def _begin(self, replica: Replica, number: int, awaited: bool) -> None:
-        replica.round, replica.steps = number, 0
+    def _drop_inherited(self, learner: Learner) -> None:
+        """An earlier life's payload has counted, and so has delivered what the checkpoint held."""
+        if self._inherited:
+            learner.forget(everything=False)
+            self._inherited = False
+
+    def _begin(self, learner: Learner, number: int, awaited: bool) -> None:
+        learner.round, learner.steps = number, 0
         # No one waits for a newcomer, and it starts late. One step gets it into this round.
         self.planned = self.lead(self._steps_in_time) if awaited else 1
 
     def _steps_in_time(self) -> int:
-        every, fastest = self.terms.every, self.last.pace(without=self.name) if self.last else 0.0
+        every, fastest = self.every, self.last.pace(without=self.name) if self.last else 0.0
         slow = self.pace > _SLOWER * fastest > 0 and every * (self.pace - fastest) > _LATE
         return max(1, int(every * fastest / self.pace)) if slow and self.keep_pace else every
 
-    def _spool(self, replica: Replica) -> Any:
+    def _spool(self, learner: Learner) -> Any:
         spool = self.ledger and _snapshots.Spool()
-        for leaf in replica.shared_leaves():
+        for leaf in learner.shared_leaves():
             if spool:
                 spool.add(leaf)
         return spool
 
-    def _publish(self, replica: Replica) -> None:
+    def _publish(self, learner: Learner) -> None:
         def is_free() -> bool:
             return not self._publishing or (
                 self._publishing.done() and not self._publishing.result()
             )
 
-        if self.lead(is_free) and (spool := self._spool(replica)):
-            publish = functools.partial(_snapshots.publish, self.store, spool, replica.applied)
+        if self.lead(is_free) and (spool := self._spool(learner)):
+            publish = functools.partial(_snapshots.publish, self.store, spool, learner.applied)
             self._publishing = self.store.runtime.spawn(publish)

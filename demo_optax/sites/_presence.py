@@ -1,7 +1,8 @@
 """Holding a name: a heartbeat tells a site that is alive from one that was killed."""
 
-import dataclasses
 import secrets
+
+import msgspec
 
 from demo_optax.sites import _format
 from demo_optax.sites._format import Name, Presence, Sender
@@ -49,7 +50,7 @@ class Lease:
         self.store, before = store, newest(store).get(name)
         self.sender = Sender(name, before.incarnation + 1 if before else 0)
         period = min(max(grace / 4, 0.25), _LONGEST_PERIOD)
-        self._presence = Presence(secrets.randbits(63), 0, period, False)
+        self._presence = Presence(secrets.randbits(63), 0, float(period), False)
         key, claim = _key(self.sender), _format.write(self._presence)
         if (before and _is_alive(store, before)) or store.create(key, claim, 2**10) != claim:
             raise ValueError(
@@ -65,8 +66,8 @@ class Lease:
         store.runtime.spawn(self._beat)
 
     def _write(self) -> None:
-        now = dataclasses.replace(self._presence, left=self._released)
-        self._presence = dataclasses.replace(now, beats=now.beats + 1)
+        beats = self._presence.beats + 1
+        self._presence = msgspec.structs.replace(self._presence, beats=beats, left=self._released)
         self.store.put(_key(self.sender), _format.write(self._presence))
 
     def _beat(self) -> None:

@@ -1,22 +1,26 @@
 """Joining a run, and keeping a trainer's parameters and state in step with it."""
 
 import collections
-import concurrent.futures
 import functools
 import statistics
 import time
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _checks, _host, _trees
+from demo_optax._base import _checks, _host, _trees
+from demo_optax._layout import _labels
+from demo_optax.rounds import equations
+from demo_optax.rounds.equations import Own, Shared
 from demo_optax.sites import _format, _settings, _snapshots, _store, _tx
+from demo_optax.sites._learner import JaxLearner
 from demo_optax.sites._ledger import Ledger
 from demo_optax.sites._member import Follower, Member
 from demo_optax.sites._presence import Lease
-from demo_optax.sites._replica import Programs, Replica
+from demo_optax.sites._programs import Programs
+from demo_optax.sites._store import Location
 from demo_optax.sites._tx import SiteState
 
 _TIMED_STEPS = 32
@@ -39,8 +43,8 @@ def _find(opt_state: optax.OptState) -> tuple[SiteState, SiteState]:
     return found[0], plain
 
 
-def _local_weights(own: Any, like: list[jax.Array]) -> list[jax.Array]:
-    return optax.tree.cast_like(jax.tree.leaves(_tx.local_weights(own)), like)
+def _own_weights(own: Own, shared: Shared, like: list[jax.Array]) -> list[jax.Array]:
+    return optax.tree.cast_like(jax.tree.leaves(equations.own_weights(own, shared)), like)
 
 
 class Site:
@@ -55,7 +59,14 @@ class Site:
     """
 
     def __init__(
-        self, store: Any, tx: Any, *, name: str, quorum: int, grace: float, keep_pace: bool
+        self,
+        store: Location,
+        tx: optax.GradientTransformation,
+        *,
+        name: str,
+        quorum: int,
+        grace: float,
+        keep_pace: bool,
     ) -> None:
         _checks.size("quorum", quorum)
         _checks.number("quorum", quorum, 1, _format.MOST_SITES, "[]")
@@ -65,7 +76,7 @@ class Site:
                 f"name must be printable text of 1 to {_format.LONGEST_NAME} bytes, got {name!r}."
             )
         self._recipe_for = _tx.recipe_of(tx)
-        self.tx, self.name, self.step = _tx.site_tx(self._recipe_for), _format.Name(name), 0
+        self.tx, self.name, self.step = _tx.site_tx(self._recipe_for), name, 0
         self._quorum, self._grace, self._keep_pace = quorum, grace, keep_pace
         self._runtime, self._closed = _store.Runtime(), False
         self._lease: Lease | None = None
@@ -103,7 +114,9 @@ class Site:
         """The bytes of the objects that it has read."""
         return self._lease.store.downloaded if self._lease else 0
 
-    def sync(self, params: optax.Params, opt_state: optax.OptState) -> tuple[Any, optax.OptState]:
+    def sync(
+        self, params: optax.Params, opt_state: optax.OptState
+    ) -> tuple[optax.Params, optax.OptState]:
         """Call it before the first step and after each, in every process of the site.
 
         The first call starts the run from these weights, or catches up with it, as does a call
@@ -133,10 +146,12 @@ class Site:
             )
             run, round, steps = (int(_host.fetch(x)) for x in (state.run, state.round, state.steps))
         self._position, self._clock = (run, round), (steps, time.monotonic())
-        self.step = round * self._programs.recipe.every + steps
+        self.step = self._programs.recipe.timing.step(round, steps)
         return params, opt_state
 
-    def _work(self, params: Any, state: SiteState, entering: bool) -> tuple[Any, SiteState]:
+    def _work(
+        self, params: optax.Params, state: SiteState, entering: bool
+    ) -> tuple[optax.Params, SiteState]:
         leaves = {_trees.param_name(p): x for p, x in jax.tree.leaves_with_path(params)}
         covered = {_trees.param_name(p): x for p, x in jax.tree.leaves_with_path(state.shared)}
         for name, shared in covered.items():
@@ -147,28 +162,26 @@ class Site:
                 )
         state = jax.tree.map(jnp.asarray, state)
         member = self._member or self._start(state)
-        replica = Replica(self._programs, state)
+        learner = JaxLearner(self._programs, state)
         if entering:
             compare = functools.partial(_settings.compare, self._settings)
-            member.enter(replica, self._settings, compare)
+            member.enter(learner, self._settings, compare)
         # The first steps compile.
         member.pace = statistics.median(self._paces) if len(self._paces) > 4 else 0.0
-        if replica.steps >= member.planned:
-            member.finish_round(replica)
-        state, like = replica.state(), [jnp.asarray(leaves[name]) for name in covered]
-        own = _tx.only(state, "shared", "lookahead", "progress")
-        leaves.update(
-            zip(covered, self._programs.run(_local_weights, like, own, like), strict=True)
-        )
+        if learner.steps >= member.planned:
+            member.finish_round(learner)
+        state, like = learner.state(), [jnp.asarray(leaves[name]) for name in covered]
+        weights = self._programs.run(_own_weights, like, *_tx.views(state), like)
+        leaves.update(zip(covered, weights, strict=True))
         # The clock of the next step starts when this work is done.
         return jax.block_until_ready((_trees.refill(params, leaves.values()), state))
 
     def _start(self, state: SiteState) -> Member:
-        recipe, lease = self._recipe_for(state.shared), self._lease
-        self._programs = Programs(recipe, state)
+        recipe, lease = self._recipe_for(state.shared, _labels.find(state.inner)), self._lease
+        self._programs = Programs(recipe, _tx.views(state)[1])
         self._settings, terms = _settings.describe(recipe, state.shared), self._programs.terms
         ledger = lease and Ledger(lease.store, lease.sender, terms, self._quorum, self._grace)
-        self._member = Member(self.name, ledger, terms, recipe.delay, self._keep_pace, _host.lead)
+        self._member = Member(self.name, ledger, terms, self._keep_pace, _host.lead)
         return self._member
 
     def shared_params(self, opt_state: optax.OptState) -> optax.Params:
@@ -183,19 +196,19 @@ class Site:
         if self._lease and not self._closed:
             if self._member and self._position:
                 self._member.leave(self._position[1], max(seconds, _FAREWELL_SECONDS))
-            concurrent.futures.wait([self._runtime.spawn(self._lease.release)], _FAREWELL_SECONDS)
+            self._runtime.wait([self._runtime.spawn(self._lease.release)], _FAREWELL_SECONDS)
         self._runtime.stop("This site has left its run.")
         self._closed = True
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._leave(0 if kind else 2 * self._grace)
 
 
 def join(
-    store: Any,
+    store: Location,
     tx: optax.GradientTransformation,
     *,
     name: str,
@@ -232,13 +245,13 @@ def join(
     return Site(store, tx, name=name, quorum=quorum, grace=grace, keep_pace=keep_pace)
 
 
-def _with_values(leaf: Any) -> Any:
+def _with_values(leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
     return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
 
 
-def load(store: Any, tx: optax.GradientTransformation, params: optax.Params) -> optax.Params:
+def load(store: Location, tx: optax.GradientTransformation, params: optax.Params) -> optax.Params:
     """The run's latest shared weights, from its store alone. It only reads.
 
     Args:
@@ -250,15 +263,19 @@ def load(store: Any, tx: optax.GradientTransformation, params: optax.Params) -> 
         A tree like `params`, in float32.
     """
     recipe_for, params = _tx.recipe_of(tx), jax.tree.map(_with_values, params)
-    state = _tx.site_tx(recipe_for).init(params)
+    _checks.floating(params)
     objects = _store.Store(_store.connect(store, create=False), _store.Runtime())
     run = _host.lead(lambda: _snapshots.read_run(objects))
     if run is None:
         raise ValueError(f"store {store} holds no run. Give the one that the sites joined.")
+    recipe = recipe_for(params)
+    if _settings.differences(_settings.describe(recipe, params), run):
+        recipe = recipe_for(params, _settings.labels(run, params))
+    _settings.compare(_settings.describe(recipe, params), run)
+    state = _tx.site_tx(lambda params, labels=(): recipe).init(params)
     with jax.set_mesh(None):
-        programs = Programs(recipe_for(params), state)
-        _settings.compare(_settings.describe(programs.recipe, state.shared), run)
-        replica = Replica(programs, state)
+        programs = Programs(recipe, _tx.views(state)[1])
+        learner = JaxLearner(programs, state)
         follower = Follower(objects, run, programs.terms.payload_bytes, _host.lead)
-        follower.reach(replica, lambda: max(0, follower.sealed(0) - programs.recipe.delay), True)
-        return replica.state().shared
+        follower.reach(learner, lambda: max(0, follower.sealed(0) - recipe.timing.delay), True)
+        return learner.state().shared

@@ -6,17 +6,20 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import obstore.store
 from obstore import exceptions
+from obstore.store import ObjectStore
 
 log = logging.getLogger("demo_optax.sites")
 
 T = TypeVar("T")
+# A folder, a URL or a store.
+Location: TypeAlias = str | os.PathLike[str] | ObjectStore
 
 _LONGEST_PAUSE = 2.0
 # Seconds between two reports of the same wait.
@@ -52,7 +55,7 @@ class Runtime:
         self._reason = self._reason or reason
         self._stopped.set()
 
-    def spawn(self, fn: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
+    def spawn(self, fn: Callable[..., T], *args: object) -> concurrent.futures.Future[T]:
         """An executor's threads would keep Python from ending while they wait for other sites."""
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
@@ -65,8 +68,12 @@ class Runtime:
         threading.Thread(target=run, daemon=True).start()
         return future
 
+    def wait(self, futures: Iterable[concurrent.futures.Future[Any]], seconds: float) -> None:
+        """Until all are done, or for that long."""
+        concurrent.futures.wait(futures, seconds)
 
-def connect(store: Any, create: bool) -> Any:
+
+def connect(store: Location, create: bool) -> ObjectStore:
     """An obstore store for a folder, a URL, or such a store itself."""
     if not isinstance(store, str | os.PathLike):
         if not all(hasattr(store, name) for name in ("put", "get", "head", "list", "delete")):
@@ -80,7 +87,10 @@ def connect(store: Any, create: bool) -> Any:
         if text.startswith("file:"):
             return obstore.store.from_url(text, mkdir=create, automatic_cleanup=True)
         # `Store` does the long waiting, and says that it does.
-        retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
+        retries: obstore.store.RetryConfig = {
+            "max_retries": 2,
+            "retry_timeout": timedelta(seconds=10),
+        }
         return obstore.store.from_url(text, retry_config=retries)
     except (exceptions.BaseError, OSError) as error:
         raise ValueError(
@@ -100,7 +110,7 @@ class Store:
     nothing is written unless the anchor, a key that is never deleted, can be seen.
     """
 
-    def __init__(self, objects: Any, runtime: Runtime) -> None:
+    def __init__(self, objects: ObjectStore, runtime: Runtime) -> None:
         self.objects, self.runtime = objects, runtime
         self.anchor: str | None = None
         self.uploaded = self.downloaded = 0
@@ -154,7 +164,9 @@ class Store:
 
         return self._try(look)
 
-    def put(self, key: str, data: bytes, mode: str = "overwrite") -> bool:
+    def put(
+        self, key: str, data: bytes, mode: Literal["create", "overwrite"] = "overwrite"
+    ) -> bool:
         """False if the mode is "create" and the key exists, perhaps by this very write's retry."""
 
         def write() -> bool:

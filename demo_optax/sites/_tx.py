@@ -1,15 +1,19 @@
 """A site's optimizer, which takes local steps and leaves the rounds to `sync`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _checks, _shards, _specs, _trees, hooks
-from demo_optax.exchange import _rounds
-from demo_optax.optimizers.local_steps import LocalSteps, Recipe
+from demo_optax import hooks
+from demo_optax._base import _checks, _trees
+from demo_optax._base._types import PyTree, Tree
+from demo_optax._layout import _labels, _shards, _specs
+from demo_optax.optimizers.local_steps import LocalSteps, RecipeFor
+from demo_optax.rounds import codec, equations
+from demo_optax.rounds.equations import Own, Recipe, Shared
 from demo_optax.sites import _format
 
 
@@ -54,34 +58,31 @@ def _metrics(state: SiteState) -> dict[str, jax.Array]:
     }
 
 
-def only(state: SiteState, *fields: str) -> SiteState:
-    """The state with None in its other fields, which a program then neither reads nor copies."""
-    unused: dict[str, Any] = {name: None for name in state._fields if name not in fields}
-    return state._replace(**unused)
+def views(state: SiteState) -> tuple[Own, Shared]:
+    own = Own(state.progress, state.inner, state.lookahead)
+    return own, Shared(state.shared, state.outer, state.rounds)
 
 
-def whole_tensors(shared: optax.Params, senders: int = 1) -> _shards.Layout:
+def with_views(state: SiteState, own: Own, shared: Shared) -> SiteState:
+    state = state._replace(progress=own.progress, inner=own.inner)
+    return state._replace(shared=shared.weights, outer=shared.outer, rounds=shared.rounds)
+
+
+def whole_tensors(weights: optax.Params) -> _shards.Layout:
     """Tiles cover whole tensors, so that a payload does not depend on a site's sharding."""
-    return _shards.Layout(senders, _shards.layout(shared, None).splits)
+    return _shards.Layout(1, _shards.layout(weights, None).splits)
 
 
-def payload_shapes(recipe: Recipe, shared: optax.Params) -> Any:
-    return _rounds.Rounds(recipe.exchange, whole_tensors(shared), None, recipe.every).payload
+def payload_bytes(recipe: Recipe, weights: optax.Params) -> int:
+    shapes = codec.payload_shapes(recipe.exchange, whole_tensors(weights))
+    return _format.HEADER_BYTES + _trees.size_in_bytes(shapes)
 
 
-def payload_bytes(shapes: Any) -> int:
-    return _format.HEADER_BYTES + sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
-
-
-def local_weights(state: SiteState) -> optax.Params:
-    return optax.tree.add_scale(state.shared, state.lookahead, state.progress)
-
-
-def specs_of(tree: Any) -> Any:
+def specs_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, tree)
 
 
-def on_any_mesh(fn: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
+def on_any_mesh(fn: Callable[..., Tree], out_specs: PyTree, *args: PyTree) -> Tree:
     """`fn(*args)`, left to XLA's partitioner even where the axes are Explicit."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
     mesh = next(filter(_specs.explicit_axes, meshes), None)
@@ -91,15 +92,15 @@ def on_any_mesh(fn: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
         return _specs.as_auto(fn, mesh, _specs.explicit_axes(mesh), out_specs)(*args)
 
 
-def recipe_of(tx: Any) -> Callable[[optax.Params], Recipe]:
+def recipe_of(tx: optax.GradientTransformation) -> RecipeFor:
     if not isinstance(tx, LocalSteps):
         raise ValueError(
             "tx must be the result of demo_optax.local_demo or local_steps, with nothing around "
             "it. Put chains and wrappers around site.tx instead."
         )
 
-    def recipe(params: optax.Params) -> Recipe:
-        found = tx.recipe(params)
+    def recipe(params: optax.Params, labels: _labels.Labels = ()) -> Recipe:
+        found = tx.recipe(params, labels)
         if found.axis_name is not None:
             raise ValueError(
                 f"tx has axis_name={found.axis_name!r}, but a site has none. Remove it."
@@ -109,36 +110,47 @@ def recipe_of(tx: Any) -> Callable[[optax.Params], Recipe]:
     return recipe
 
 
-def site_tx(recipe_for: Callable[[optax.Params], Recipe]) -> optax.GradientTransformationExtraArgs:
+def site_tx(recipe_for: RecipeFor) -> optax.GradientTransformationExtraArgs:
     def init(params: optax.Params) -> SiteState:
         _checks.floating(params)
         # A copy, since a step may donate both the parameters and the state.
-        recipe, shared = recipe_for(params), jax.tree.map(lambda x: jnp.array(x, "float32"), params)
-        outbox = recipe.delay and payload_bytes(payload_shapes(recipe, shared))
-        counters = ("run", "round", "steps", "applied", "rounds", "contributors")
+        recipe, weights = (
+            recipe_for(params),
+            jax.tree.map(lambda x: jnp.array(x, "float32"), params),
+        )
+        shared, own = equations.start(recipe, weights)
+        # Orbax cannot save an empty array.
+        outbox = payload_bytes(recipe, weights) if recipe.timing.overlap else 1
+        counters = ("run", "round", "steps", "applied", "contributors")
         return SiteState(
             **{name: jnp.zeros((), jnp.int32) for name in counters},
-            lookahead=jnp.array(recipe.lookahead, jnp.float32),
-            shared=shared,
-            outer=recipe.outer.init(shared),
-            progress=optax.tree.zeros_like(shared),
-            inner=recipe.inner.init(shared),
-            # Orbax cannot save an empty array.
-            outbox=jnp.zeros(max(1, outbox), jnp.uint8),
+            rounds=shared.rounds,
+            lookahead=own.lookahead,
+            shared=shared.weights,
+            outer=shared.outer,
+            progress=own.progress,
+            inner=own.inner,
+            outbox=jnp.zeros(outbox, jnp.uint8),
         )
 
     def update(
-        updates: optax.Updates, state: SiteState, params: optax.Params | None = None, **extra: Any
+        updates: optax.Updates,
+        state: SiteState,
+        params: optax.Params | None = None,
+        **extra: object,
     ) -> tuple[optax.Updates, SiteState]:
         _checks.has_params("site.tx", params)
-        recipe = recipe_for(params)
+        recipe = recipe_for(params, _labels.find(state.inner))
 
-        def step(grads: Any, state: Any, params: Any) -> Any:
-            run_step = {"run_step": state.round * recipe.every + state.steps}
-            state = recipe.local_step(_trees.float32(grads), state, state.shared, run_step | extra)
+        def step(
+            grads: optax.Updates, state: SiteState, params: optax.Params
+        ) -> tuple[optax.Updates, SiteState]:
+            (own, shared), now = views(state), recipe.timing.step(state.round, state.steps)
+            own = equations.step(recipe, own, shared, grads, now, extra)
             # From where the parameters really are, so that their rounding never adds up.
-            moves = optax.tree.sub(local_weights(state), _trees.float32(params))
-            return _trees.as_updates(moves, grads), state._replace(steps=state.steps + 1)
+            moves = optax.tree.sub(equations.own_weights(own, shared), _trees.float32(params))
+            state = with_views(state, own, shared)._replace(steps=state.steps + 1)
+            return _trees.as_updates(moves, grads), state
 
         return on_any_mesh(step, specs_of((params, state)), updates, state, params)
 

@@ -12,17 +12,19 @@ import warnings
 from typing import Any, ClassVar
 
 import jax
+import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _trees
+from demo_optax._base import _trees
+from demo_optax._base._types import PyTree
 
 
-def _is_box(node: Any) -> bool:
+def _is_box(node: object) -> bool:
     return _trees.is_variable(node) or _trees.is_partitioned(node)
 
 
-def warn_if_replicated(name: str, leaf: Any, axis_name: str) -> None:
+def warn_if_replicated(name: str, leaf: jax.Array, axis_name: str) -> None:
     """For a leaf with a row for each worker. A traced one shows only its Explicit axes."""
     traced = isinstance(leaf, jax.core.Tracer)
     sharding = getattr(jax.typeof(leaf) if traced else leaf, "sharding", None)
@@ -75,7 +77,7 @@ class _Described:
         )
         return type(self)(*jax.tree.unflatten(structure, specs))
 
-    def get_sharding(self, mesh: jax.sharding.Mesh) -> Any:
+    def get_sharding(self, mesh: jax.sharding.Mesh) -> PyTree:
         return jax.tree.map(lambda spec: NamedSharding(mesh, spec), self.get_partition_spec())
 
 
@@ -95,11 +97,11 @@ def _rebuild(base: type, axis_name: str, layout: Any, fields: Any) -> Any:
     return _described(base, axis_name, layout)(*fields)
 
 
-def has_boxes(params: Any) -> bool:
+def has_boxes(params: optax.Params) -> bool:
     return any(map(_is_box, jax.tree.leaves(params, is_leaf=_is_box)))
 
 
-def describe(state: Any, specs: list[P], axis_name: str) -> Any:
+def describe(state: optax.OptState, specs: list[P], axis_name: str) -> optax.OptState:
     """The abstract state, with the same leaves at the same paths."""
     remaining = iter(specs)
 
@@ -112,7 +114,7 @@ def describe(state: Any, specs: list[P], axis_name: str) -> Any:
         names = (axes and (name or axes) for axes, name in zip(inner, given, strict=False))
         return leaf.replace(names=(axis_name, *names))
 
-    def visit(node: Any) -> Any:
+    def visit(node: object) -> optax.OptState:
         leaves, structure = jax.tree.flatten(node, is_leaf=_is_box)
         own = [next(remaining) if jax.tree.leaves(leaf) else P() for leaf in leaves]
         node = jax.tree.unflatten(structure, map(rename, leaves, own))

@@ -5,13 +5,15 @@ out batched depends on a worker's own data. This covers stock transformations to
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _offsets, _trees
+from demo_optax._base import _trees
+from demo_optax._base._types import Leaves, PyTree, Tree
+from demo_optax._compiler import _final
+from demo_optax.workers import _offsets
 
 _OTHER_GRADIENTS = (
     "distribute needs gradients and updates that are shaped like the parameters. That rules out "
@@ -22,18 +24,20 @@ _OTHER_GRADIENTS = (
 
 def per_worker_leaves(
     tx: optax.GradientTransformationExtraArgs,
-    params: Any,
-    state: Any,
+    params: optax.Params,
+    state: optax.OptState,
     axis_name: str,
     workers: int,
-    extra_args: dict[str, Any],
+    extra_args: dict[str, object],
 ) -> list[bool]:
     """A flag for each leaf of `state`. Refuses a `tx` whose workers would diverge."""
     if any(_trees.find(params, lambda node: isinstance(node, optax.LookaheadParams))):
         raise ValueError(_OTHER_GRADIENTS)
 
     @jax.jit  # so that it is traced once
-    def update(grads: Any, state: Any, params: Any) -> Any:
+    def update(
+        grads: optax.Updates, state: optax.OptState, params: optax.Params
+    ) -> tuple[Leaves, Leaves]:
         updates, state = tx.update(grads, state, params, **extra_args)
         if list(map(jnp.shape, jax.tree.leaves(updates))) != [
             x.shape for x in jax.tree.leaves(params)
@@ -70,7 +74,7 @@ def per_worker_leaves(
 
     if offsets := _offsets.marked(state):
         traced = jax.make_jaxpr(update, axis_env=[(axis_name, workers)])(params, state, params)
-        for path, unchanged in zip(paths, _offsets.unchanged(traced.jaxpr), strict=False):
+        for path, unchanged in zip(paths, _final.unchanged(traced.jaxpr), strict=False):
             if _trees.param_name(path) in offsets and not unchanged:
                 raise ValueError(
                     f"A later link changes the update of params{jax.tree_util.keystr(path)}, but "
@@ -82,9 +86,9 @@ def per_worker_leaves(
 
 
 def _batched(
-    update: Callable[..., Any],
-    params: Any,
-    state: Any,
+    update: Callable[..., tuple[Leaves, Leaves]],
+    params: optax.Params,
+    state: optax.OptState,
     flags: list[bool],
     axis_name: str,
     workers: int,
@@ -93,19 +97,21 @@ def _batched(
     seen = []
 
     @jax.custom_batching.custom_vmap
-    def report(outputs: Any) -> Any:
+    def report(outputs: Tree) -> Tree:
         return outputs
 
     @report.def_vmap
-    def _(size: int, batched: list[Any], outputs: Any) -> Any:
+    def _(size: int, batched: list[PyTree], outputs: Tree) -> tuple[Tree, PyTree]:
         seen.append(batched[0])
         return outputs, batched[0]
 
-    def step(marker: jax.Array, grads: Any, leaves: Any, params: Any) -> Any:
+    def step(
+        marker: jax.Array, grads: optax.Updates, leaves: Leaves, params: optax.Params
+    ) -> PyTree:
         # The marker is passed on so that the rule runs even when nothing else is batched.
         return report((*update(grads, _trees.refill(state, leaves), params), marker))
 
-    def by_worker(leaf: Any) -> Any:
+    def by_worker(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((workers, *leaf.shape), leaf.dtype)
 
     leaves = [

@@ -1,15 +1,15 @@
 """Keeping the copies of a weight inside one worker identical."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
-from demo_optax import _compat, _shards, _trees
+from demo_optax._base import _compat, _trees
+from demo_optax._layout import _shards
 
 
-def agree(grads: Any, worker: _shards.Worker) -> Any:
+def agree(grads: optax.Updates, worker: _shards.Worker) -> optax.Updates:
     """Gives all replicas of each gradient the first one's values.
 
     A GPU may round each replica's differently, and a sign would turn that last bit into a step.

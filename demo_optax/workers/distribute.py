@@ -1,11 +1,12 @@
 """Laying a transformation's state out over the workers of a mesh, and running it there."""
 
+import contextlib
 import dataclasses
 import functools
 import heapq
 import itertools
 import numbers
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,9 @@ import optax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _axis, _checks, _compat, _shards, _specs, _trees
+from demo_optax._base import _axis, _checks, _compat, _trees
+from demo_optax._base._types import ExtraArgs, Leaves, PyTree
+from demo_optax._layout import _labels, _shards, _specs
 from demo_optax.workers import _flax, _probe, _replicas
 
 
@@ -23,12 +26,12 @@ class Placement:
     """A distributed state: its abstract leaves, which of them have a worker axis, their specs."""
 
     worker: _shards.Worker
-    state: Any
+    state: optax.OptState
     per_worker: list[bool]
     specs: list[P]
     for_flax: bool
 
-    def fill(self, leaves: list[Any]) -> Any:
+    def fill(self, leaves: list[jax.Array] | list[P]) -> optax.OptState:
         # NNX would apply a parameter's sharding metadata to the state, one axis off.
         state = _trees.unwrap(self.state)
         if self.for_flax:
@@ -43,9 +46,9 @@ class Distributor:
     tx: optax.GradientTransformationExtraArgs
     mesh: _specs.AnyMesh
     axis_name: str
-    param_specs: Any
-    example_extra_args: dict[str, Any]
-    _placements: dict[Any, Placement] = dataclasses.field(default_factory=dict, init=False)
+    param_specs: PyTree
+    example_extra_args: dict[str, object]
+    _placements: dict[Hashable, Placement] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def workers(self) -> int:
@@ -56,21 +59,21 @@ class Distributor:
         sizes = {name: size for name, size in self.mesh.shape.items() if name != self.axis_name}
         return sizes if any(size > 1 for size in sizes.values()) else {}
 
-    def placement(self, params: Any) -> Placement:
+    def placement(self, params: optax.Params, labels: _labels.Labels = ()) -> Placement:
         _checks.arrays(params)
         splits = _specs.param_splits(params, self.mesh, self.axis_name, self.param_specs)
         params = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)), params
         )
-        key = (jax.tree.structure(params), *jax.tree.leaves(params), *splits.values())
+        key = (jax.tree.structure(params), *jax.tree.leaves(params), *splits.values(), labels)
         if key not in self._placements:
-            worker = _shards.Worker(self.axis_name, self.workers, self.inner_axes, splits)
+            worker = _shards.Worker(self.axis_name, self.workers, self.inner_axes, splits, labels)
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 self._placements[key] = self._find_placement(params, worker)
         return self._placements[key]
 
-    def _find_placement(self, params: Any, worker: _shards.Worker) -> Placement:
-        def abstract_state(worker: _shards.Worker) -> Any:
+    def _find_placement(self, params: optax.Params, worker: _shards.Worker) -> Placement:
+        def abstract_state(worker: _shards.Worker) -> optax.OptState:
             with _shards.inside(worker):
                 # A new function each time, since JAX's trace cache cannot see the worker.
                 return jax.eval_shape(lambda params: self.tx.init(params), params)
@@ -90,12 +93,15 @@ class Distributor:
             axes = _specs.state_axes(path, leaf, worker.splits, self.mesh)
             if any(path[: len(prefix)] == prefix for prefix in by_device):
                 axes = (tuple(name for name, size in worker.inner_axes.items() if size > 1),)
-            leaves.append(jax.ShapeDtypeStruct((self.workers,) * own + leaf.shape, leaf.dtype))
-            specs.append(_shards.spec(((self.axis_name,),) * own + axes))
+            shape = leaf.shape
+            if own:
+                shape, axes = (self.workers, *shape), ((self.axis_name,), *axes)
+            leaves.append(jax.ShapeDtypeStruct(shape, leaf.dtype))
+            specs.append(_shards.spec(axes))
         state = _trees.refill(state, leaves)
         return Placement(worker, state, per_worker, specs, _flax.has_boxes(params))
 
-    def in_mesh(self) -> Any:
+    def in_mesh(self) -> contextlib.AbstractContextManager[object]:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
     def init(self, params: optax.Params) -> optax.OptState:
@@ -128,7 +134,7 @@ class Distributor:
         updates: optax.Updates,
         state: optax.OptState,
         params: optax.Params | None = None,
-        **extra_args: Any,
+        **extra_args: object,
     ) -> tuple[optax.Updates, optax.OptState]:
         # Line searches take functions, which cannot cross into a mapped function as arrays do.
         extra_args = _trees.hide(extra_args, (jax.Array, np.ndarray, np.generic, numbers.Number))
@@ -137,14 +143,20 @@ class Distributor:
         return self._jitted_update(updates, state, params, extra_args)
 
     @functools.cached_property
-    def _jitted_update(self) -> Any:
+    def _jitted_update(self) -> Callable[..., tuple[optax.Updates, optax.OptState]]:
         # A shard_map over some axes only runs under jit.
         return jax.jit(self._update_on_mesh)
 
-    def _update_on_mesh(self, grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
+    def _update_on_mesh(
+        self,
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params,
+        extra_args: ExtraArgs,
+    ) -> tuple[optax.Updates, optax.OptState]:
         self._check_grads(grads, params)
         like = jax.tree.map(self._one_workers, grads) if params is None else params
-        placement = self.placement(like)
+        placement = self.placement(like, _labels.find(state))
         self._check_state(state, placement, self.workers)
         axis = self.axis_name
         own_leaves = itertools.compress(jax.tree.leaves_with_path(state), placement.per_worker)
@@ -152,11 +164,13 @@ class Distributor:
             _flax.warn_if_replicated(f"opt_state{jax.tree_util.keystr(path)}", leaf, axis)
         state_specs = [P(axis) if own else P() for own in placement.per_worker]
 
-        def on_worker(grads: Any, leaves: Any, params: Any, extra_args: Any) -> Any:
+        def on_worker(
+            grads: optax.Updates, leaves: Leaves, params: optax.Params, extra_args: ExtraArgs
+        ) -> tuple[optax.Updates, Leaves]:
             grads = jax.tree.map(lambda grad: grad[0], grads)
             return self._step(grads, leaves, params, extra_args, placement)
 
-        def on_mesh(*args: Any) -> Any:
+        def on_mesh(*args: PyTree) -> tuple[optax.Updates, Leaves]:
             # The probe has shown what is replicated, and check_vma would reject set_to_zero.
             updates, leaves = _compat.shard_map(
                 on_worker,
@@ -173,7 +187,13 @@ class Distributor:
             updates, leaves = run(grads, jax.tree.leaves(state), params, extra_args)
         return _specs.anchor((updates, _trees.refill(state, leaves)), self.mesh)
 
-    def _update_in_shard_map(self, grads: Any, state: Any, params: Any, extra_args: Any) -> Any:
+    def _update_in_shard_map(
+        self,
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params,
+        extra_args: ExtraArgs,
+    ) -> tuple[optax.Updates, optax.OptState]:
         if any(map(_axis.is_manual, self.inner_axes)):
             raise ValueError(
                 f"This shard_map is manual over {tuple(self.inner_axes)} as well as the worker "
@@ -182,16 +202,23 @@ class Distributor:
                 "worker axis and call update outside it."
             )
         _axis.require_local(grads, self.axis_name)
-        placement = self.placement(grads if params is None else params)
+        placement = self.placement(grads if params is None else params, _labels.find(state))
         self._check_state(state, placement, 1)
         return self._step(grads, state, params, extra_args, placement)
 
     def _step(
-        self, grads: Any, state: Any, params: Any, extra_args: Any, placement: Placement
-    ) -> Any:
+        self,
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params,
+        extra_args: ExtraArgs,
+        placement: Placement,
+    ) -> tuple[optax.Updates, optax.OptState]:
         """One worker's update, on a state whose own leaves have a leading axis of length 1."""
 
-        def on_own_leaves(fn: Any, state: Any) -> list[jax.Array]:
+        def on_own_leaves(
+            fn: Callable[[jax.Array], jax.Array], state: optax.OptState
+        ) -> list[jax.Array]:
             leaves = zip(jax.tree.leaves(state), placement.per_worker, strict=True)
             return [fn(leaf) if own else leaf for leaf, own in leaves]
 
@@ -205,7 +232,7 @@ class Distributor:
         sharding = NamedSharding(self.mesh.abstract_mesh, _shards.spec(_specs.known_axes(grad)[1:]))
         return jax.ShapeDtypeStruct(grad.shape[1:], grad.dtype, sharding=sharding)
 
-    def _check_grads(self, grads: Any, params: Any) -> None:
+    def _check_grads(self, grads: optax.Updates, params: optax.Params) -> None:
         leaves = jax.tree.leaves_with_path(grads)
         if params is None:
             shapes = [grad.shape[1:] for _, grad in leaves]
@@ -220,7 +247,7 @@ class Distributor:
                     "averaged: use demo_optax.worker_grads instead."
                 )
 
-    def _check_state(self, state: Any, placement: Placement, rows: int) -> None:
+    def _check_state(self, state: optax.OptState, placement: Placement, rows: int) -> None:
         leaves, expected = map(jax.tree.leaves_with_path, (state, placement.state))
         if len(leaves) != len(expected):
             raise ValueError(
@@ -260,8 +287,8 @@ def distribute(
     mesh: _specs.AnyMesh,
     axis_name: str,
     *,
-    param_specs: Any = None,
-    example_extra_args: dict[str, Any] | None = None,
+    param_specs: PyTree = None,
+    example_extra_args: dict[str, object] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `tx` on each worker of a mesh. It must be the outermost wrapper.
 
@@ -301,7 +328,7 @@ def distribute(
 
 def state_specs(
     tx: optax.GradientTransformation, params: optax.Params, *, worker_axis_only: bool = False
-) -> Any:
+) -> PyTree:
     """The `PartitionSpec` of each leaf of a distributed optimizer's state.
 
     Args:

@@ -9,7 +9,16 @@ import optax
 from jax.extend import core
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _axis, _checks, _compat, _offsets, _shards, _specs, _trees
+from demo_optax._base import _axis, _checks, _compat, _trees
+from demo_optax._base._types import PyTree
+from demo_optax._layout import _shards, _specs
+from demo_optax.workers import _offsets
+
+# The parameters, the loss's other arguments, and the key.
+_ForAll = tuple[optax.Params, PyTree, jax.Array | None]
+# The offsets, the batch, and the worker's index.
+_ForEach = tuple[_offsets.Offsets, PyTree, jax.Array]
+_Result = tuple[PyTree, optax.Updates]
 
 
 def local_params(params: optax.Params, opt_state: optax.OptState, axis_name: str) -> optax.Params:
@@ -86,7 +95,7 @@ def worker_grads(
     inside = tuple(name for name in _specs.explicit_axes(mesh) if name != axis_name)
     value_and_grad = jax.value_and_grad(loss_fn, has_aux=has_aux)
 
-    def split(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
+    def split(path: jax.tree_util.KeyPath, leaf: jax.typing.ArrayLike) -> jax.Array:
         shape = jnp.shape(leaf)
         if not shape or shape[0] % workers or not shape[0]:
             raise ValueError(
@@ -110,34 +119,35 @@ def worker_grads(
     def fn(
         params: optax.Params,
         opt_state: optax.OptState,
-        batch: Any,
+        batch: PyTree,
         *args: Any,
         key: jax.Array | None = None,
-    ) -> Any:
+    ) -> tuple[PyTree, optax.Updates]:
         _checks.arrays(params)
         # Only arrays cross into the mapped function, so flags and callables stay what they are.
         return run((params, _trees.hide(args), key), _offsets.of(opt_state), batch)
 
-    def one(shared: Any, own: Any) -> Any:
+    def one(shared: _ForAll, own: _ForEach) -> _Result:
         (params, args, key), (offsets, batch, index) = shared, own
         keyword = {} if key is None else {"key": jax.random.fold_in(key, index)}
         params = _offsets.shift(params, offsets)
         return value_and_grad(params, batch, *_trees.reveal(args), **keyword)
 
     @jax.jit
-    def run(shared: Any, offsets: Any, batch: Any) -> Any:
+    def run(shared: _ForAll, offsets: _offsets.Offsets, batch: PyTree) -> _Result:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             own = (offsets, jax.tree.map_with_path(split, batch), jnp.arange(workers))
             try:
                 results = on_each_worker(one, shared, own)
-            except _NamesTheWorkers:
-                raise
-            except ValueError:
+            except ValueError as error:
                 # A loss with a shard_map of its own over the whole mesh cannot run inside ours.
+                # JAX's complaint then prints our mesh, whose worker axis is manual.
+                if jax.sharding.AxisType.Manual.name not in str(error):
+                    raise
                 results = vmapped(shared, own)
         return _specs.anchor(results, mesh)
 
-    def vmapped(shared: Any, own: Any) -> Any:
+    def vmapped(shared: _ForAll, own: _ForEach) -> _Result:
         def by_worker(x: jax.Array) -> jax.Array:
             if explicit:
                 return jax.reshard(x, _shards.spec(((axis_name,), *_specs.known_axes(x)[1:])))
@@ -153,14 +163,14 @@ def worker_grads(
                 raise _NamesTheWorkers(axis_name) from error
             raise
 
-    def on_each_worker(one: Callable[..., Any], shared: Any, own: Any) -> Any:
+    def on_each_worker(one: Callable[..., _Result], shared: _ForAll, own: _ForEach) -> _Result:
         """A shard_map, since under vmap XLA gathers the inputs of convolutions, FFTs and top-k."""
         # JAX 0.10 gathers a shard_map's operands over Explicit axes, so they are Auto at its edge.
         if inside:
             specs = jax.tree.map(inner_spec, shared), jax.tree.map(lambda x: inner_spec(x, 1), own)
             one = jax.sharding.explicit_axes(one, axes=inside, in_sharding=specs)
 
-        def on_worker(shared: Any, own: Any) -> Any:
+        def on_worker(shared: _ForAll, own: _ForEach) -> _Result:
             jitted, own = jax.jit(one), jax.tree.map(lambda leaf: leaf[0], own)
             # JAX would only complain when it lowers the caller's whole step.
             if _constrains(jitted.trace(shared, own).jaxpr.jaxpr, axis_name):

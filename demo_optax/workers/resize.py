@@ -1,20 +1,21 @@
 """Carrying an optimizer state over to another worker count, mesh or tiling."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from demo_optax import _host, _record, _trees, hooks
+from demo_optax import hooks
+from demo_optax._base import _host, _trees
+from demo_optax._base._types import PyTree
+from demo_optax._layout import _record
 
 Names = _trees.Names
 # The worker axis, if there is one, of an old array and of the new one.
 Leading = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def resize_workers(old_state: Any, fresh_state: optax.OptState) -> optax.OptState:
+def resize_workers(old_state: optax.OptState, fresh_state: optax.OptState) -> optax.OptState:
     """Fits a state to another worker count, mesh shape, `chunk_size` or `basis`.
 
     What all workers share, such as step counts and variances, is kept as it is. What they own is
@@ -59,7 +60,7 @@ def resize_workers(old_state: Any, fresh_state: optax.OptState) -> optax.OptStat
         return _trees.refill(fresh_state, list(map(_host.place, fitted, fresh.values())))
 
 
-def _by_name(tree: Any) -> dict[Names, Any]:
+def _by_name(tree: PyTree) -> dict[Names, jax.Array]:
     leaves = jax.tree.leaves_with_path(tree)
     return {_record.without_fingerprint(_trees.names(path)): leaf for path, leaf in leaves}
 
@@ -71,7 +72,7 @@ def _mismatch(problem: str) -> ValueError:
     )
 
 
-def _convert(values: dict[Names, np.ndarray], fresh_state: Any) -> set[Names]:
+def _convert(values: dict[Names, np.ndarray], fresh_state: optax.OptState) -> set[Names]:
     """Passes the values through the hooks, and returns the names of those that a hook has seen."""
     seen = set()
     for path, state in _trees.hooked(fresh_state, hooks.resize):
@@ -86,17 +87,20 @@ def _convert(values: dict[Names, np.ndarray], fresh_state: Any) -> set[Names]:
     return seen
 
 
-def _has_a_row_a_device(leaf: Any) -> bool:
+def _has_a_row_a_device(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and leaf.sharding.shard_shape(leaf.shape)[:1] == (1,)
 
 
 def _leading(old: tuple[int, ...], new: tuple[int, ...]) -> Leading | None:
     """The worker axes that would explain two different shapes."""
-    before, after = old[: len(old) >= len(new)], new[: len(new) >= len(old)]
+    before = old[:1] if len(old) >= len(new) else ()
+    after = new[:1] if len(new) >= len(old) else ()
     return (before, after) if old != new and old[len(before) :] == new[len(after) :] else None
 
 
-def _fit(name: Names, value: np.ndarray, shape: tuple[int, ...], leading: Leading | None) -> Any:
+def _fit(
+    name: Names, value: np.ndarray, shape: tuple[int, ...], leading: Leading | None
+) -> np.ndarray:
     if value.shape == shape:
         return value
     if leading is None or _leading(value.shape, shape) != leading:

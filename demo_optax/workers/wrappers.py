@@ -1,13 +1,15 @@
 """Wrappers that skip the exchange, and do so on all workers together."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax import _axis, _branches, _checks, _trees, hooks
+from demo_optax import hooks
+from demo_optax._base import _axis, _checks, _trees
+from demo_optax._compiler import _branches
 from demo_optax.workers.distribute import refuse_distributed
 
 
@@ -32,14 +34,18 @@ def _metrics(state: ApplyIfAllFiniteState) -> dict[str, jax.Array]:
     return {"finite/skipped": state.skipped, "finite/skipped_in_a_row": state.skipped_in_a_row}
 
 
-def _update_if(predicate: jax.Array, update: Callable[[], Any], state: optax.OptState) -> Any:
+def _update_if(
+    predicate: jax.Array,
+    update: Callable[[], tuple[optax.Updates, optax.OptState]],
+    state: optax.OptState,
+) -> tuple[optax.Updates, optax.OptState]:
     """Runs `update`, or returns zero updates and `state` as it is, with no collective."""
     # Both branches need the same types, sharding included. jit traces only once.
     update = jax.jit(update)
     traced, shapes = jax.make_jaxpr(update, return_shape=True)()
     updates, new_state = _trees.refill(shapes, traced.out_avals)
 
-    def skip() -> Any:
+    def skip() -> tuple[optax.Updates, optax.OptState]:
         kept = jax.tree.map(lambda leaf, aval: jnp.asarray(leaf, aval.dtype), state, new_state)
         return jax.tree.map(jnp.zeros_like, updates), kept
 
@@ -78,14 +84,14 @@ def accumulate(
         updates: optax.Updates,
         state: AccumulateState,
         params: optax.Params | None = None,
-        **extra: Any,
+        **extra: object,
     ) -> tuple[optax.Updates, AccumulateState]:
         total = optax.tree.add(state.total, _trees.float32(updates))
         calls = state.mini_step + 1
         due = calls >= every_k
 
         @_branches.branch("update", every_k)
-        def inner() -> Any:
+        def inner() -> tuple[optax.Updates, optax.OptState]:
             mean = _trees.as_updates(
                 optax.tree.scale(1 / calls.astype(jnp.float32), total), updates
             )
@@ -128,14 +134,14 @@ def apply_if_all_finite(
         updates: optax.Updates,
         state: ApplyIfAllFiniteState,
         params: optax.Params | None = None,
-        **extra: Any,
+        **extra: object,
     ) -> tuple[optax.Updates, ApplyIfAllFiniteState]:
         _axis.require_local(updates, axis_name)
         finite = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(updates)]))
         all_finite = _axis.mean((~finite).astype(jnp.float32), axis_name) == 0
 
         @_branches.branch("finite")
-        def inner() -> Any:
+        def inner() -> tuple[optax.Updates, optax.OptState]:
             return tx.update(updates, state.inner_state, params, **extra)
 
         new_updates, inner_state = _update_if(all_finite, inner, state.inner_state)

@@ -8,7 +8,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import demo_optax as dx
-from demo_optax import _trees
+from demo_optax._base import _trees
 from tests import reference_owed
 from tests.contract.cases import (
     CASES,

@@ -6,13 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
 from tests.contract.cases import PARAMS
 from tests.helpers import assert_close, assert_equal, restore_on_host
 from tests.launch import environment
-from tests.release import pins
+from tests.release import pins, programs
 
 RELEASES = sorted((Path(__file__).parents[1] / "data" / "releases").iterdir())
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -68,6 +69,18 @@ def test_the_examples_flags_and_defaults(release):
 def test_state_classes_keep_their_paths_and_fields(release):
     for path, fields in read(release, "state_classes").items():
         assert list(pkgutil.resolve_name(path)._fields) == fields
+
+
+@pytest.mark.parametrize(
+    "release, name",
+    [pytest.param(r, name, id=f"{r.name}-{name}") for r in RELEASES for name in programs.of(r)],
+)
+def test_programs_give_what_they_gave(release, name):
+    now, recorded = programs.run(release, name), programs.recorded(release, name)
+    assert recorded and now.keys() >= recorded.keys()
+    for key, value in recorded.items():
+        # Other machine code may round a coefficient to the next bfloat16.
+        np.testing.assert_allclose(now[key], value, rtol=1e-5, atol=2e-4, err_msg=key)
 
 
 def kept_cases():

@@ -4,28 +4,38 @@ import dataclasses
 import hashlib
 import heapq
 import itertools
+import math
 import random
 import types
 
 import greenlet
 from obstore import exceptions
 
+from demo_optax.rounds.timing import Timing
 from demo_optax.sites import _format
 from demo_optax.sites._ledger import Ledger, Terms
 from demo_optax.sites._member import Member
 from demo_optax.sites._presence import Lease
 from demo_optax.sites._store import Stopped, Store
+from tests.sites import auditors
 
-EVERY, STEP, GRACE, LATENCY = 8, 0.25, 3.0, 0.01
-TERMS = Terms(EVERY, _format.HEADER_BYTES + 16, 16, norm=lambda payload: 1.0)
+EVERY, STEP, GRACE = 8, 0.25, 3.0
+PAYLOAD_BYTES = _format.HEADER_BYTES + 16
+# Transfers that share a link take turns of this many seconds.
+TURN = 0.25
 
 
 class Killed(BaseException):
     pass
 
 
-class Fork(AssertionError):
-    pass
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """A site's way to the store. Its speeds are in payloads a second."""
+
+    latency: float = 0.01
+    up: float = math.inf
+    down: float = math.inf
 
 
 @dataclasses.dataclass
@@ -44,16 +54,18 @@ class World:
     def __init__(self, seed, faults, delay, rounds, quorum=1):
         self.random, self.faults = random.Random(seed), faults
         self.delay, self.rounds, self.quorum = delay, rounds, quorum
+        self.terms = Terms(Timing(EVERY, delay * EVERY), PAYLOAD_BYTES, 16, lambda payload: 1.0)
         self.time, self.queue, self.order, self.away_until = 0.0, [], itertools.count(), 0.0
-        self.objects, self.history, self.finished, self.lives = {}, {}, {}, {}
-        self.delivered = []
+        self.objects, self.finished, self.lives = {}, {}, {}
+        self.restarts = faults.crash > 0
+        self.agreement, self.conservation = auditors.Agreement(), auditors.Conservation(self)
 
     def at(self, time, fn):
         heapq.heappush(self.queue, (time, next(self.order), fn))
 
-    def start(self, name, time=0.0, step=STEP, checkpoint=None):
+    def start(self, name, time=0.0, step=STEP, checkpoint=None, link=Link()):  # noqa: B008
         def begin():
-            self.lives[name] = life = Life(self, name, step, checkpoint)
+            self.lives[name] = life = Life(self, name, step, checkpoint, link)
             life.spawn(life.main)
 
         self.at(time, begin)
@@ -66,12 +78,9 @@ class World:
             fn()
         return self
 
-    def witness(self, applied, shared):
-        if self.history.setdefault(applied, shared) != shared:
-            raise Fork(f"two sites differ after {applied} rounds")
-
     def manifest(self, number):
-        return _format.read(_format.Manifest, self.objects[f"c/{number}"], "")
+        data = self.objects.get(f"c/{number}")
+        return data and _format.read(_format.Manifest, data, "")
 
 
 class Task:
@@ -106,10 +115,11 @@ class Task:
 class Life:
     """One process: its runtime, and its view of the store."""
 
-    def __init__(self, world, name, step, checkpoint):
+    def __init__(self, world, name, step, checkpoint, link):
         self.world, self.name, self.step, self.checkpoint = world, name, step, checkpoint
+        self.link, self.busy_until = link, {"up": 0.0, "down": 0.0}
         self.ended, self.paused_until, self.operations = None, 0.0, 0
-        self.ends = {}
+        self.last_round, self.ends, self.steps = world.rounds, {}, []
 
     def now(self):
         return self.world.time
@@ -131,31 +141,55 @@ class Life:
     def spawn(self, fn, *args):
         return Task(self, fn, args)
 
+    def wait(self, tasks, seconds):
+        tasks, deadline = list(tasks), self.now() + seconds
+        while self.now() < deadline and not all(task.done() for task in tasks):
+            self.sleep(0.05)
+
     def main(self):
-        world, member = self.world, None
+        world = self.world
         try:
-            store = Store(self, self)
-            lease = Lease(store, self.name, GRACE)
-            ledger = Ledger(store, lease.sender, TERMS, world.quorum, GRACE)
-            member = Member(self.name, ledger, TERMS, world.delay, True, lambda fn: fn())
-            replica = dataclasses.replace(
-                self.checkpoint or Chain(world, world.random.randbytes(16))
-            )
-            member.enter(replica, {}, lambda run: None)
-            while replica.round < world.rounds:
-                self.sleep(self.step * max(0, member.planned - replica.steps))
-                replica.steps, member.pace = max(replica.steps, member.planned), self.step
-                member.finish_round(replica)
-                self.ends[replica.round] = self.now()
-                if world.random.random() < 0.3:
-                    self.checkpoint = dataclasses.replace(replica)
-            world.finished[self.name] = replica.shared
-            self.sleep(2 * GRACE)
+            self._train()
+        except Stopped:
+            return
         except (Killed, OSError):  # a site that cannot reach the store on joining gives up
-            if world.faults.crash:
-                kept = self.checkpoint if world.random.random() < 0.5 else None
-                world.start(self.name, self.now() + world.random.uniform(0, 4), self.step, kept)
+            if world.restarts:
+                kept = self.checkpoint if world.random.random() < 0.7 else None
+                later = self.now() + world.random.uniform(0, 4)
+                world.start(self.name, later, self.step, kept, self.link)
         self.kill()
+
+    def _train(self):
+        world, store = self.world, Store(self, self)
+        lease = Lease(store, self.name, GRACE)
+        self.incarnation = lease.sender.incarnation
+        ledger = Ledger(store, lease.sender, world.terms, world.quorum, GRACE)
+        member = Member(self.name, ledger, world.terms, True, lambda fn: fn())
+        learner = Chain(self, world.random.randbytes(16))
+        if self.checkpoint:
+            learner = dataclasses.replace(self.checkpoint, life=self, restored=self.checkpoint)
+        self.learner = learner
+        member.enter(learner, {}, lambda run: None)
+        while learner.round < self.last_round:
+            while learner.steps < member.planned:
+                self.sleep(self.step)
+                learner.take_step()
+                if world.random.random() < 0.05:
+                    self.checkpoint = dataclasses.replace(learner)
+            member.pace = self.step
+            member.finish_round(learner)
+            self.ends[learner.round] = self.now()
+        world.finished[self.name] = learner.shared
+        member.leave(learner.round, 2 * GRACE)
+        lease.release()
+
+    def _transfer(self, direction, key, size):
+        """Only payloads and snapshots are large enough to matter."""
+        left = size / PAYLOAD_BYTES / getattr(self.link, direction) if key[0] in "pw" else 0
+        while left > 0:
+            end = max(self.now(), self.busy_until[direction]) + min(left, TURN)
+            self.busy_until[direction], left = end, left - TURN
+            self.sleep(end - self.now())
 
     def _travel(self):
         faults, chance = self.world.faults, self.world.random.random
@@ -163,7 +197,7 @@ class Life:
             self.kill()
         if chance() < faults.pause:
             self.paused_until = self.now() + 40 * chance() ** 3
-        self.sleep(LATENCY * (1 + faults.jitter * chance() ** 8))
+        self.sleep(self.link.latency * (1 + faults.jitter * chance() ** 8))
         if chance() < faults.lost or self.now() < self.world.away_until:
             raise exceptions.GenericError("no reply")
 
@@ -187,15 +221,19 @@ class Life:
                 raise exceptions.AlreadyExistsError(key)
             objects[key] = data
 
+        self._transfer("up", key, len(data))
         self._operate(effect)
 
     def get(self, key):
+        found = self.head(key)
+        self._transfer("down", key, found.meta["size"])
+        return found
+
+    def head(self, key):
         data = self._operate(lambda objects: objects.get(key))
         if data is None:
             raise FileNotFoundError(key)
         return types.SimpleNamespace(meta={"size": len(data)}, bytes=lambda: data)
-
-    head = get
 
     def list(self, folder):
         def effect(objects):
@@ -210,32 +248,54 @@ class Life:
 
 @dataclasses.dataclass
 class Chain:
-    """A replica whose shared weights are a hash of all that it has applied."""
+    """A learner whose shared weights are a hash of all rounds, and whose progress is its steps.
 
-    world: World
+    Attributes:
+        restored: The checkpoint that this life began from.
+        known: How many rounds it has seen. With a snapshot it has applied more than that.
+    """
+
+    life: Life
     shared: bytes
     run: int = 0
     round: int = 0
     applied: int = 0
     steps: int = 0
     outbox: bytes | None = None
+    progress: frozenset = frozenset()
+    restored: "Chain | None" = None
+    known: int = 0
+
+    @property
+    def audit(self):
+        return self.life.world.conservation
+
+    def take_step(self):
+        self.life.steps.append(step := self.audit.new_step())
+        self.steps, self.progress = self.steps + 1, self.progress | {step}
 
     def check(self):
         return 1.0, float(self.shared[0]), float(self.shared[1])
 
     def encode(self):
-        return self.world.random.randbytes(16)
+        return self.audit.encode(self)
 
-    def apply(self, payloads, weights, own):
-        self.world.witness(self.applied, self.shared)
-        assert own == (self.outbox in payloads)
-        self.shared = hashlib.sha256(self.shared + b"".join(payloads) + bytes(weights)).digest()[
-            :16
-        ]
-        self.world.witness(self.applied + 1, self.shared)
+    def land(self, payloads, weights):
+        agreement = self.life.world.agreement
+        agreement.witness(self.applied, self.shared)
+        self.audit.land(self, payloads, weights)
+        self.shared = hashlib.sha256(self.shared + b"".join(payloads)).digest()[:16]
+        agreement.witness(self.applied + 1, self.shared)
+        if self.applied == self.known:
+            self.known += 1
+
+    def settle(self, payload):
+        self.progress -= self.audit.settle(self, payload)
 
     def forget(self, everything):
         assert not everything
+        self.audit.drop(self)
+        self.progress, self.known = frozenset(), self.applied
 
     def shared_leaves(self):
         return [self.shared]

@@ -14,7 +14,7 @@ if __name__ == "__main__":
         jax.distributed.initialize(**address, **rank, cluster_detection_method="deactivate")
 
     import demo_optax as dx
-    from demo_optax import _host
+    from demo_optax._base import _host
     from tests.helpers import make_mesh, place, random_tree
     from tests.sites.helpers import PARAMS, SHAPES, local_demo, train
 

@@ -30,7 +30,7 @@ BAD = {
     "has 2,000 bytes in place of 2,136": payload(0)[:2000],
     "has 21,360 bytes in place of 2,136": payload(1) * 10,
     "is not finite": payload(2, np.nan),
-    "times as large as its peers'": payload(3, 1e6),
+    "times as large as its peers'": payload(3, 20.0),
     "header is not for this round": payload(4, steps=10**9),
     "do not match its digest": payload(5),
 }
@@ -53,6 +53,31 @@ def test_bad_payloads_are_left_out_by_all_alike_and_reported(place, caplog):
     for number, reason in enumerate(BAD):
         reports = [m for m in caplog.messages if f"Round {number} left out the payload of x" in m]
         assert len(reports) == 2 and reason in reports[0]
+
+
+def test_a_payload_weighs_by_its_steps_and_may_be_ten_times_its_peers(tmp_path):
+    store = obstore.store.LocalStore(tmp_path)
+    for name, data in {b"x": payload(0, 0.1, steps=1), b"y": payload(0, 1.0, steps=2)}.items():
+        store.put(f"p/0/{name.hex()}.0.{hashlib.sha256(data).hexdigest()}", data)
+    tx = dx.local_steps(optax.set_to_zero(), optax.sgd(1.0), every=2)
+    with dx.sites.join(store, tx, name="a") as site:
+        shared = site.shared_params(train(site, 2)[1])
+        assert site.members == {"a": 2, "x": 1, "y": 2}
+    assert_close(shared["w"] - PARAMS["w"], (2 * 0 + 1 * 0.1 + 2 * 1.0) / 5)
+
+
+def test_a_small_difference_in_the_shared_weights_shows_as_drift(tmp_path, caplog):
+    def run(worker):
+        options = {"name": "ab"[worker], "quorum": 2, "keep_pace": False}
+        with dx.sites.join(tmp_path, diloco(), **options) as site:
+            params, state = train(site, 2, worker)
+            assert site.drift == 0
+            state = state._replace(shared=optax.tree.scale(1 + worker * 1e-5, state.shared))
+            train(site, 4, worker, params, state)
+            return site.drift
+
+    assert all(9e-6 < drift < 5e-5 for drift in together(lambda: run(0), lambda: run(1)))
+    assert not caplog.messages
 
 
 def test_a_site_that_overflowed_starts_afresh(tmp_path, caplog):
@@ -135,7 +160,9 @@ def outside(manifest):
     [
         (lambda s: edit(s / "run.json", lambda run: run | {"format": 2}), "has format 2.*Upgrade"),
         (lambda s: (s / "run.json").write_text("[" * 10**5), "'run.json' is damaged"),
-        (lambda s: edit(s / "c/36", outside), r"'c/36' is damaged.*entries\[\].sha256 cannot be"),
+        (lambda s: edit(s / "c/36", outside), r"'c/36' is damaged.*entries\[0\].sha256"),
+        (lambda s: edit(s / "c/36", lambda x: x | {"sealer": "\x1b[2J"}), "'c/36' is damaged"),
+        (lambda s: (s / "c/36").write_bytes(b'{"sealer":"\xff"}'), "'c/36' is damaged"),
         (lambda s: shutil.copy(s / "c/3", s / "c/36"), "'c/36' is not round 36's"),
         (lambda s: next(s.glob("p/36/*")).write_bytes(b"x"), "replayed.*'p/36/.*' is damaged"),
         (lambda s: (s / "run.json").unlink(), "holds no run"),

@@ -1,7 +1,10 @@
 """Sites train as a mesh does, inside whatever the trainer has."""
 
 import functools
+import itertools
+import json
 import shutil
+import types
 from pathlib import Path
 
 import jax
@@ -14,7 +17,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
-from demo_optax.sites import _snapshots
+from demo_optax.sites import _site, _snapshots
 from demo_optax.sites.__main__ import status
 from tests import helpers
 from tests.helpers import assert_close, assert_equal, make_mesh, random_tree, save
@@ -103,6 +106,15 @@ def test_a_checkpoint_resumes_exactly_or_catches_up(delay, tmp_path):
     assert optax.tree.norm(late.progress) == 0 < optax.tree.norm(middle[1].progress)
     with pytest.raises(ValueError, match="from a run that this store does not hold"):
         run("whole", 12, tmp_path / "saved")
+
+
+def test_a_site_tells_the_others_its_pace(tmp_path, monkeypatch):
+    with dx.sites.join(tmp_path, diloco(), name="a") as site:
+        clock = itertools.count(step=0.5)
+        monkeypatch.setattr(_site, "time", types.SimpleNamespace(monotonic=clock.__next__))
+        train(site, 8)
+    (entry,) = json.loads((tmp_path / "c/3").read_text())["entries"]
+    assert entry["pace"] == 0.5
 
 
 def test_snapshots_come_in_pieces_and_replace_old_payloads(place, monkeypatch):

@@ -1,14 +1,18 @@
 """Collectives over an optional axis, the same under shard_map, pmap and vmap."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 
-from demo_optax import _compat
+from demo_optax._base import _compat
+from demo_optax._base._types import Tree
 
 AxisName = str | None
+
+
+def is_bound(axis_name: AxisName) -> bool:
+    return axis_name is None or _compat.axis_size(axis_name) is not None
 
 
 def size(axis_name: AxisName) -> int:
@@ -40,7 +44,7 @@ def tracks_variance(axis_name: AxisName) -> bool:
     return is_manual(axis_name) and bool(_compat.varying_axes(index(axis_name)))
 
 
-def vary(tree: Any, *axis_names: AxisName) -> Any:
+def vary(tree: Tree, *axis_names: AxisName) -> Tree:
     """Types every leaf as differing along the axes."""
     tracked = [name for name in _parts(*axis_names) if tracks_variance(name)]
 
@@ -51,7 +55,7 @@ def vary(tree: Any, *axis_names: AxisName) -> Any:
     return jax.tree.map(cast, tree) if tracked else tree
 
 
-def require_local(grads: Any, axis_name: AxisName) -> None:
+def require_local(grads: optax.Updates, axis_name: AxisName) -> None:
     """Refuses an unbound axis, and gradients whose type shows an earlier all-reduce."""
     size(axis_name)
     if not tracks_variance(axis_name):
@@ -73,11 +77,11 @@ def _alone(axis_name: AxisName) -> bool:
     )
 
 
-def mean(tree: Any, axis_name: AxisName) -> Any:
+def mean(tree: Tree, axis_name: AxisName) -> Tree:
     return tree if _alone(axis_name) else lax.pmean(tree, axis_name)
 
 
-def total(tree: Any, axis_name: AxisName) -> Any:
+def total(tree: Tree, axis_name: AxisName) -> Tree:
     return tree if _alone(axis_name) else lax.psum(tree, axis_name)
 
 

@@ -8,28 +8,29 @@ JSON bytes, from which `resize_workers` converts.
 import hashlib
 import json
 import re
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from demo_optax._base._types import Json
 
 Record = dict[str, jax.Array]
 
 _PREFIX = "layout_"
 
 
-def _encode(layout: Any) -> tuple[str, bytes]:
+def _encode(layout: object) -> tuple[str, bytes]:
     text = json.dumps(layout, separators=(",", ":"), sort_keys=True, default=int).encode()
     return _PREFIX + hashlib.sha256(text).hexdigest()[:12], text
 
 
-def make(layout: Any) -> Record:
+def make(layout: object) -> Record:
     key, text = _encode(layout)
     return {key: jnp.asarray(np.frombuffer(text, np.uint8))}
 
 
-def read(record: Record) -> Any:
+def read(record: Record) -> Json:
     (text,) = record.values()
     # Under pmap, every worker has a copy.
     return json.loads(np.asarray(text, np.uint8).reshape(-1, text.shape[-1])[0].tobytes())

@@ -1,11 +1,12 @@
 """What an optimizer does with each leaf."""
 
 import dataclasses
-from typing import Any
 
 import jax
+import optax
 
-from demo_optax import _notes, _shards, _trees
+from demo_optax._base import _notes, _trees
+from demo_optax._layout import _shards
 from demo_optax.analysis.report import table
 from demo_optax.workers.distribute import Distributor
 
@@ -31,7 +32,7 @@ class Leaves(tuple[Leaf, ...]):
         return table(("leaf", "shape", "rule", "tile", "upload"), rows)
 
 
-def notes(distributor: Distributor, params: Any) -> _notes.Notes:
+def notes(distributor: Distributor, params: optax.Params) -> _notes.Notes:
     worker = distributor.placement(params).worker
     nowhere = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
     with nowhere, _shards.inside(worker), _notes.listen() as found:
@@ -39,11 +40,12 @@ def notes(distributor: Distributor, params: Any) -> _notes.Notes:
     return found
 
 
-def read(distributor: Distributor, params: Any) -> Leaves:
+def read(distributor: Distributor, params: optax.Params) -> Leaves:
     found, leaves = notes(distributor, params), []
     for path, leaf in jax.tree.leaves_with_path(params):
         name = _trees.param_name(path)
         facts = found.get(name, {})
-        rule = str(facts.get("rule", facts.get("exchange", "")))
-        leaves.append(Leaf("/".join(name), leaf.shape, rule, *map(facts.get, ("tile", "upload"))))
+        rule = facts.get("rule", facts.get("exchange", ""))
+        tile, upload = facts.get("tile"), facts.get("upload")
+        leaves.append(Leaf("/".join(name), leaf.shape, rule, tile, upload))
     return Leaves(leaves)

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _shards, _trees
+from demo_optax._base import _trees
+from demo_optax._base._types import ArrayOrShape, PyTree, Tree
+from demo_optax._layout import _shards
 
 AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
 
@@ -17,10 +20,10 @@ AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
 class PerDevice(NamedTuple):
     """In a state, an array whose leading axis runs over the devices of a worker."""
 
-    rows: Any
+    rows: PyTree
 
 
-def is_per_device(node: Any) -> bool:
+def is_per_device(node: object) -> bool:
     return isinstance(node, PerDevice)
 
 
@@ -33,7 +36,7 @@ def keep(axes: _shards.DimAxes, wanted: Callable[[str], bool]) -> _shards.DimAxe
     return tuple(tuple(filter(wanted, names)) for names in axes)
 
 
-def known_axes(leaf: Any) -> _shards.DimAxes:
+def known_axes(leaf: ArrayOrShape) -> _shards.DimAxes:
     """How an array is split: on all axes if it is concrete, and on Explicit axes if traced."""
     typed = jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
     sharding = getattr(typed, "sharding", None)
@@ -42,7 +45,7 @@ def known_axes(leaf: Any) -> _shards.DimAxes:
 
 
 def param_splits(
-    params: Any, mesh: AnyMesh, axis_name: str, param_specs: Any
+    params: optax.Params, mesh: AnyMesh, axis_name: str, param_specs: PyTree
 ) -> dict[_trees.Names, _shards.DimAxes]:
     """The mesh axes that split each parameter inside a worker."""
     given = {
@@ -116,7 +119,9 @@ def state_axes(
     return axes if follows and any(axes) else ()
 
 
-def as_auto(fn: Callable[..., Any], mesh: AnyMesh, axes: tuple[str, ...], out_specs: Any) -> Any:
+def as_auto(
+    fn: Callable[..., Tree], mesh: AnyMesh, axes: tuple[str, ...], out_specs: PyTree
+) -> Callable[..., Tree]:
     """Runs `fn` with the given Explicit axes turned into Auto ones."""
     if not axes:
         return fn
@@ -128,7 +133,7 @@ def as_auto(fn: Callable[..., Any], mesh: AnyMesh, axes: tuple[str, ...], out_sp
     return jax.sharding.auto_axes(fn, axes=axes, out_sharding=typed)
 
 
-def anchor(tree: Any, mesh: AnyMesh) -> Any:
+def anchor(tree: Tree, mesh: AnyMesh) -> Tree:
     """Tells `jit` the mesh's devices, which it would not know if no input lay on them."""
     if isinstance(mesh, jax.sharding.AbstractMesh) or not jax.sharding.get_abstract_mesh().empty:
         return tree

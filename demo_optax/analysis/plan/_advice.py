@@ -1,4 +1,4 @@
-"""Will it pay, and what should be set? The analysis of an optimizer, beside the library's own."""
+"""Will it pay, and what should be set? An optimizer's `Plan`, beside the library's own."""
 
 import dataclasses
 import itertools
@@ -6,11 +6,11 @@ import itertools
 import jax
 import optax
 
-from demo_optax import _shards
-from demo_optax.analysis import leaves
-from demo_optax.analysis._collectives import Found
-from demo_optax.analysis.link import Advice, Link, Times
-from demo_optax.analysis.plan import Plan, read
+from demo_optax._layout import _shards
+from demo_optax.analysis.plan import _leaves
+from demo_optax.analysis.plan._collectives import Found
+from demo_optax.analysis.plan._link import Advice, Link, Times
+from demo_optax.analysis.plan._result import Plan, read
 from demo_optax.analysis.report import Collective
 from demo_optax.exchange._signs import MatrixSigns
 from demo_optax.optimizers import _architecture
@@ -95,17 +95,20 @@ def plan(
 
 def _times(plan: Plan, link: Link) -> Times:
     distributor, params, lasting = plan._source
-    notes = leaves.notes(distributor, params).values()
-    rounds = {(facts.get("every"), bool(facts.get("delay"))) for facts in notes}
-    every, delay = rounds.pop() if len(rounds) == 1 else (None, False)
-    on_sites = every and link.on_sites(plan.upload_per_step * every, plan.workers, every, delay)
-    on_mesh = link.on_mesh(lasting, delay)
+    notes = _leaves.notes(distributor, params).values()
+    timings = {facts.get("timing") for facts in notes}
+    timing = timings.pop() if len(timings) == 1 else None
+    hidden = timing is not None and timing.overlap > 0
+    on_mesh, on_sites = link.on_mesh(lasting, hidden), None
+    if timing is not None:
+        payload = plan.upload_per_step * timing.every
+        on_sites = link.on_sites(payload, plan.workers, timing.every, hidden)
     return Times(plan.upload_per_step, plan.download_per_step, on_mesh, on_sites)
 
 
 def _hiding(link: Link, params: optax.Params, sites: int) -> tuple[int, int]:
     """A delay costs more loss the longer a round is, so the shortest that leaves half for bytes."""
-    views = tuple(part.view for part in _architecture.Reader()(params))
+    views = tuple(part.view for part in _architecture.read(params))
     layout = _shards.layout(jax.tree.leaves(params), None)
     payloads = {top_k: MatrixSigns(top_k, views).payload_bytes(layout) for top_k in _TOP_KS}
     settings = ((2**n, top_k) for n in itertools.count(2) for top_k in _TOP_KS)

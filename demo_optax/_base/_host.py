@@ -2,19 +2,21 @@
 
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from demo_optax import _trees
+from demo_optax._base import _trees
+
+T = TypeVar("T")
 
 _SHORTEST_PART, _LONGEST_PART = 2**12, 2**24
 
 
-def fetch(leaf: Any) -> np.ndarray:
+def fetch(leaf: jax.typing.ArrayLike) -> np.ndarray:
     """The whole array, on every process. A typed key becomes its integers."""
     leaf = _trees.key_data(leaf)
     if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
@@ -23,7 +25,7 @@ def fetch(leaf: Any) -> np.ndarray:
     return np.asarray(leaf.copy() if isinstance(leaf, jax.Array) and leaf.size > 2**16 else leaf)
 
 
-def place(value: np.ndarray, like: Any) -> Any:
+def place(value: np.ndarray, like: jax.Array) -> jax.Array:
     """Undoes `fetch`, with the dtype and sharding of `like`."""
     if _trees.is_key(like):
         data = place(value, jax.random.key_data(like))
@@ -34,7 +36,7 @@ def place(value: np.ndarray, like: Any) -> Any:
     return jax.make_array_from_callback(like.shape, like.sharding, value.__getitem__)
 
 
-def lead(fn: Callable[[], Any]) -> Any:
+def lead(fn: Callable[[], T]) -> T:
     """Calls `fn` in the job's first process, and gives all of them its result or its exception."""
     if jax.process_count() == 1:
         return fn()

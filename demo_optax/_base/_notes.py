@@ -3,13 +3,25 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 
-from demo_optax import _trees
+from demo_optax._base import _trees
+from demo_optax._base._types import PyTree
 
-Notes = dict[_trees.Names, dict[str, Any]]
+
+class Facts(TypedDict, total=False):
+    """`timing` is a `Timing`, and `upload` the bytes of an exchange with the leaf alone."""
+
+    rule: str
+    exchange: str
+    tile: tuple[int, ...] | None
+    upload: int
+    timing: Any
+
+
+Notes = dict[_trees.Names, Facts]
 
 _NOTES: contextvars.ContextVar[Notes | None] = contextvars.ContextVar("notes", default=None)
 
@@ -24,7 +36,7 @@ def listen() -> Iterator[Notes]:
         _NOTES.reset(token)
 
 
-def add(tree: Any, facts: Callable[[], Iterable[dict[str, Any]]]) -> None:
+def add(tree: PyTree, facts: Callable[[], Iterable[Facts]]) -> None:
     """`facts` gives a dict for each leaf. It is only called if someone listens."""
     if (notes := _NOTES.get()) is not None:
         for (path, _), fact in zip(jax.tree.leaves_with_path(tree), facts(), strict=False):

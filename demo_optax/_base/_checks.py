@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 
 def number(name: str, value: Any, low: float, high: float = math.inf, ends: str = "[)") -> None:
@@ -25,7 +26,7 @@ def number(name: str, value: Any, low: float, high: float = math.inf, ends: str 
         )
 
 
-def rate(name: str, value: Any) -> None:
+def rate(name: str, value: object) -> None:
     """Checks a schedule or a number that is not negative."""
     if not callable(value):
         number(name, value, 0)
@@ -47,7 +48,7 @@ def integer(name: str, value: Any, minimum: int = 1, why: str = "") -> None:
         raise ValueError(f"{name} must be an integer of at least {minimum}, got {value!r}{why}.")
 
 
-def static(name: str, value: Any) -> None:
+def static(name: str, value: object) -> None:
     """Checks that an argument which decides shapes is known while tracing."""
     if isinstance(value, jax.Array):
         raise ValueError(
@@ -56,19 +57,19 @@ def static(name: str, value: Any) -> None:
         )
 
 
-def size(name: str, value: Any) -> None:
+def size(name: str, value: object) -> None:
     """Checks a positive integer that decides shapes."""
     static(name, value)
     integer(name, value)
 
 
-def choice(name: str, value: Any, options: Collection[Any]) -> None:
+def choice(name: str, value: object, options: Collection[object]) -> None:
     static(name, value)
     if value not in options:
         raise ValueError(f"{name} must be one of {tuple(options)}, got {value!r}.")
 
 
-def arrays(params: Any) -> None:
+def arrays(params: optax.Params) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
         if not hasattr(leaf, "dtype") and not isinstance(leaf, numbers.Number):
             raise TypeError(
@@ -78,7 +79,7 @@ def arrays(params: Any) -> None:
             )
 
 
-def floating(params: Any) -> None:
+def floating(params: optax.Params) -> None:
     arrays(params)
     for path, leaf in jax.tree.leaves_with_path(params):
         dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
@@ -90,7 +91,7 @@ def floating(params: Any) -> None:
             )
 
 
-def mesh_axis(mesh: Any, axis_name: str) -> None:
+def mesh_axis(mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh, axis_name: str) -> None:
     if not isinstance(axis_name, str):
         raise ValueError(
             f"axis_name must be the name of one mesh axis, got {axis_name!r}. To use several as "
@@ -102,12 +103,12 @@ def mesh_axis(mesh: Any, axis_name: str) -> None:
         )
 
 
-def has_params(optimizer: str, params: Any) -> None:
+def has_params(optimizer: str, params: optax.Params) -> None:
     if params is None:
         raise ValueError(f"{optimizer} needs the parameters: call update(grads, state, params).")
 
 
-def wire_dtype(name: str, value: Any) -> None:
+def wire_dtype(name: str, value: object) -> None:
     """Checks a dtype in which an all-reduce may travel."""
     options = ("float32", "bfloat16", "float16")
     if isinstance(value, jax.Array) or not any(value == jnp.dtype(option) for option in options):

@@ -1,13 +1,16 @@
 """Small pytree helpers."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+
+from demo_optax._base._types import PyTree, Tree, TreeOption
 
 Names = tuple[str, ...]
 
@@ -23,27 +26,29 @@ def param_name(path: jax.tree_util.KeyPath) -> Names:
     return names(path[:-1] if wrapped else path)
 
 
-def is_variable(node: Any) -> bool:
+def is_variable(node: object) -> bool:
     return hasattr(node, "get_metadata") and hasattr(node, "get_value")
 
 
-def is_partitioned(node: Any) -> bool:
+def is_partitioned(node: object) -> bool:
     return hasattr(node, "unbox") and hasattr(node, "names")
 
 
-def unwrap(tree: Any) -> Any:
+def unwrap(tree: PyTree) -> PyTree:
     """Replaces each NNX Variable by its value, without importing Flax."""
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
-def axis_names(node: Any) -> tuple[Any, ...]:
+def axis_names(node: PyTree) -> tuple[object, ...]:
     """What an NNX Variable or Linen's `Partitioned` calls its axes. Other nodes give ()."""
     if is_variable(node):
         return tuple(node.get_metadata().get("out_sharding") or ())
     return tuple(node.names) if is_partitioned(node) else ()
 
 
-def find(tree: Any, wanted: Callable[[Any], bool]) -> Iterator[tuple[jax.tree_util.KeyPath, Any]]:
+def find(
+    tree: PyTree, wanted: Callable[[object], bool]
+) -> Iterator[tuple[jax.tree_util.KeyPath, PyTree]]:
     """The wanted nodes with their paths, each before those inside it."""
     if wanted(tree):
         yield (), tree
@@ -53,22 +58,22 @@ def find(tree: Any, wanted: Callable[[Any], bool]) -> Iterator[tuple[jax.tree_ut
             yield from ((path + rest, inner) for rest, inner in find(node, wanted))
 
 
-def refill(tree: Any, leaves: Any) -> Any:
+def refill(tree: Tree, leaves: Iterable[object]) -> Tree:
     """A tree shaped like `tree` that holds `leaves`."""
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def resolve(option: Any, tree: Any) -> Any:
+def resolve(option: TreeOption, tree: PyTree) -> PyTree:
     """An option that is a tree, or a function that returns one. Equinox's trees are callable."""
     return option(tree) if callable(option) and type(option) is not type(tree) else option
 
 
-def float32(tree: Any) -> Any:
+def float32(tree: Tree) -> Tree:
     """Unlike `optax.tree.cast`, it takes Python's numbers too."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), tree)
 
 
-def as_updates(tree: Any, params: Any, grads: Any = None) -> Any:
+def as_updates(tree: Tree, params: optax.Params, grads: optax.Updates = None) -> Tree:
     """Casts to the parameters' dtypes, or to the gradients' when there are no parameters."""
     like = jax.tree.leaves(grads if params is None else params)
     return optax.tree.cast_like(tree, refill(tree, map(jnp.asarray, like)))
@@ -79,11 +84,11 @@ def as_updates(tree: Any, params: Any, grads: Any = None) -> Any:
 class Static:
     """Carries any value through `jit`, which compiles again when `key` changes."""
 
-    value: Any = dataclasses.field(compare=False)
-    key: Any
+    value: object = dataclasses.field(compare=False)
+    key: Hashable
 
     @classmethod
-    def of(cls, value: Any) -> "Static":
+    def of(cls, value: object) -> "Static":
         if isinstance(value, np.ndarray):
             return cls(value, (value.dtype, value.shape, value.tobytes()))
         try:
@@ -93,25 +98,30 @@ class Static:
         return cls(value, (type(value), value))
 
 
-def hide(tree: Any, traced: Any = jax.Array) -> Any:
+def hide(tree: PyTree, traced: type | tuple[type, ...] = jax.Array) -> PyTree:
     """Makes each leaf that is no instance of `traced` static, until `reveal`."""
     return jax.tree.map(lambda x: x if isinstance(x, traced) else Static.of(x), tree)
 
 
-def reveal(tree: Any) -> Any:
-    def is_static(node: Any) -> bool:
+def reveal(tree: PyTree) -> PyTree:
+    def is_static(node: object) -> bool:
         return isinstance(node, Static)
 
     return jax.tree.map(lambda x: x.value if is_static(x) else x, tree, is_leaf=is_static)
 
 
-def hooked(tree: Any, hook: Any) -> list[tuple[jax.tree_util.KeyPath, Any]]:
+def hooked(tree: PyTree, hook: Any) -> list[tuple[jax.tree_util.KeyPath, optax.OptState]]:
     """The nodes whose class has an implementation of one of `hooks`."""
     return list(find(tree, lambda node: hook.dispatch(type(node)) is not hook.dispatch(object)))
 
 
-def squared_norm(tree: Any) -> jax.Array:
+def squared_norm(tree: PyTree) -> jax.Array:
     return jnp.asarray(optax.tree.norm(tree, squared=True), jnp.float32)
+
+
+def size_in_bytes(tree: PyTree) -> int:
+    """Of arrays, or of their shapes."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def is_key(leaf: Any) -> bool:

@@ -9,12 +9,13 @@ import jax
 import optax
 from jax.sharding import AbstractMesh
 
-from demo_optax import _checks, _shards, _specs
-from demo_optax._branches import PASSING
-from demo_optax.analysis import leaves
-from demo_optax.analysis._collectives import Found, Reader, size_in_bytes
-from demo_optax.analysis.leaves import Leaves
-from demo_optax.analysis.link import Advice
+from demo_optax._base import _checks, _trees
+from demo_optax._compiler._branches import PASSING
+from demo_optax._layout import _shards, _specs
+from demo_optax.analysis.plan import _leaves
+from demo_optax.analysis.plan._collectives import Found, Reader
+from demo_optax.analysis.plan._leaves import Leaves
+from demo_optax.analysis.plan._link import Advice
 from demo_optax.analysis.report import Collective, Traffic, table
 from demo_optax.workers.distribute import Distributed, Distributor
 
@@ -62,7 +63,7 @@ class Plan:
 
         The upload is that of an exchange with the leaf alone. Together, leaves share a few bytes.
         """
-        return leaves.read(self._source.distributor, self._source.params)
+        return _leaves.read(self._source.distributor, self._source.params)
 
     def __getstate__(self) -> dict[str, Any]:
         # The source holds the optimizer's closures.
@@ -84,12 +85,14 @@ class Plan:
         ]
         if self.break_even_workers is not None:
             lines.append(f"The downloads break even at {self.break_even_workers:,} workers.")
-        return "\n".join(lines + [repr(self.link)] * (self.link is not None))
+        if self.link is not None:
+            lines.append(repr(self.link))
+        return "\n".join(lines)
 
 
 class _Source(NamedTuple):
     distributor: Distributor
-    params: Any
+    params: optax.Params
     lasting: list[Found]
 
 
@@ -136,7 +139,7 @@ def _trace(distributor: Distributor, params: optax.Params) -> tuple[Reader, int]
     specs = list(map(_shards.spec, placement.worker.splits.values()))
     reader.read(traced.jaxpr, list(map(reader.pieces, (*specs, *placement.specs, *specs))))
     state = zip(jax.tree.leaves(placement.state), placement.per_worker, strict=True)
-    return reader, sum(size_in_bytes(leaf) // (workers if own else 1) for leaf, own in state)
+    return reader, sum(_trees.size_in_bytes(leaf) // (workers if own else 1) for leaf, own in state)
 
 
 def _lasting(found: Sequence[Found]) -> list[Found]:
@@ -179,7 +182,9 @@ def _break_even(at: Callable[[int], list[Found]], workers: int, dense_bytes: int
     return low
 
 
-def _distributor(tx: Any, params: optax.Params, axis_name: str, workers: int) -> Distributor:
+def _distributor(
+    tx: optax.GradientTransformation, params: optax.Params, axis_name: str, workers: int
+) -> Distributor:
     if not isinstance(tx, Distributed):
         mesh = AbstractMesh((workers,), (axis_name,))
         return Distributor(optax.with_extra_args_support(tx), mesh, axis_name, None, {})

@@ -1,7 +1,7 @@
 """The corners of JAX that are most likely to move between versions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from demo_optax import _trees
+from demo_optax._base import _trees
+from demo_optax._base._types import PyTree, Tree
 
 
 def varying_axes(x: Any) -> frozenset[str]:
@@ -18,7 +19,7 @@ def varying_axes(x: Any) -> frozenset[str]:
     return typed.manual_axis_type.varying
 
 
-def axis_size(axis_name: Any) -> int | None:
+def axis_size(axis_name: Hashable) -> int | None:
     """None if no map binds the axis."""
     try:
         return lax.axis_size(axis_name)
@@ -32,11 +33,15 @@ def scope(equation: core.JaxprEqn) -> str:
 
 
 def shard_map(
-    fn: Callable[..., Any], *, in_specs: tuple[Any, ...], out_specs: Any, axis_names: set[str]
-) -> Callable[..., Any]:
+    fn: Callable[..., Tree],
+    *,
+    in_specs: tuple[PyTree, ...],
+    out_specs: PyTree,
+    axis_names: set[str],
+) -> Callable[..., Tree]:
     """`jax.shard_map` with `check_vma` off. Empty inputs are made inside: they crash JAX 0.11."""
 
-    def mapped(*args: Any) -> Any:
+    def mapped(*args: PyTree) -> Tree:
         mesh, leaves = jax.sharding.get_abstract_mesh(), jax.tree.leaves(args)
         specs = jax.tree.leaves(jax.tree.broadcast(in_specs, args))
 
@@ -46,7 +51,7 @@ def shard_map(
                 shape[dim] //= math.prod(mesh.shape[name] for name in jax.tree.leaves(axes))
             return jnp.zeros(shape, leaves[i].dtype)
 
-        def local(given: dict[int, Any]) -> Any:
+        def local(given: dict[int, jax.Array]) -> Tree:
             filled = [given[i] if i in given else empty(i) for i in range(len(leaves))]
             return fn(*_trees.refill(args, filled))
 

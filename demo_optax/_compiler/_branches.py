@@ -3,12 +3,15 @@
 import numbers
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 from jax import lax
 
-from demo_optax import _axis, _compat, _trees
+from demo_optax._base import _axis, _compat, _trees
+from demo_optax._base._types import PyTree, Tree
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 PASSING = 0
 
@@ -20,7 +23,7 @@ class Branch(NamedTuple):
     period: int
 
 
-def branch(name: str, period: Any = 1) -> Any:
+def branch(name: str, period: object = 1) -> Callable[[Function], Function]:
     """A named scope that declares a branch. A period that is traced counts as 1."""
     return jax.named_scope(
         f"dx_branch_{name}_{period if isinstance(period, numbers.Integral) else 1}"
@@ -32,7 +35,7 @@ def declared(scope: str) -> list[Branch]:
     return [Branch(name, int(n)) for name, n in re.findall(r"dx_branch_([a-z]+)_(\d+)", scope)]
 
 
-def switch(index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+def switch(index: jax.Array, branches: Sequence[Callable[..., Tree]], *operands: PyTree) -> Tree:
     """`lax.switch`, where a result may differ between workers in some branches only."""
     if not any(map(_axis.tracks_variance, jax.sharding.get_abstract_mesh().manual_axes)):
         return lax.switch(index, branches, *operands)
@@ -41,8 +44,8 @@ def switch(index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: 
     types = zip(*(jax.make_jaxpr(fn)(*operands).out_avals for fn in jitted), strict=True)
     axes = [frozenset().union(*map(_compat.varying_axes, avals)) for avals in types]
 
-    def widened(fn: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*args: Any) -> Any:
+    def widened(fn: Callable[..., Tree]) -> Callable[..., Tree]:
+        def run(*args: PyTree) -> Tree:
             result = fn(*args)
             pairs = zip(jax.tree.leaves(result), axes, strict=True)
             return _trees.refill(result, [_axis.vary(x, *sorted(names)) for x, names in pairs])
@@ -53,6 +56,9 @@ def switch(index: jax.Array, branches: Sequence[Callable[..., Any]], *operands: 
 
 
 def cond(
-    predicate: jax.Array, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
-) -> Any:
+    predicate: jax.Array,
+    if_true: Callable[..., Tree],
+    if_false: Callable[..., Tree],
+    *operands: PyTree,
+) -> Tree:
     return switch(predicate.astype("int32"), (if_false, if_true), *operands)

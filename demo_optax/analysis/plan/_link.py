@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from demo_optax import _checks
-from demo_optax.analysis._collectives import Found
+from demo_optax._base import _checks
+from demo_optax.analysis.plan._collectives import Found
 from demo_optax.analysis.report import table
 
 # TCP's headers and acknowledgements.

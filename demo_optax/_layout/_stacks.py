@@ -4,13 +4,15 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from demo_optax import _shards, _trees, _xla
+from demo_optax._base import _trees
+from demo_optax._base._types import PyTree, Tree
+from demo_optax._compiler import _xla
+from demo_optax._layout import _shards
 
 # Stacking leaves copies them, which only pays while they are small.
 SMALL = 2**18
@@ -43,12 +45,12 @@ class Stacked:
     def leaf_splits(self) -> list[_shards.Split]:
         return leaf_splits(self.layout)
 
-    def alike(self, tree: Any) -> "Stacked":
+    def alike(self, tree: PyTree) -> "Stacked":
         """Stacks another tree with a leaf for each parameter."""
         leaves = jax.tree.leaves(tree)
         return Stacked([join([leaves[i] for i in m]) for m in self.members], self.layout)
 
-    def unstack(self, like: Any) -> Any:
+    def unstack(self, like: Tree) -> Tree:
         leaves: dict[int, jax.Array] = {}
         for members, array in zip(self.members, self.arrays, strict=True):
             leaves.update(zip(members, unstack(array), strict=True))
@@ -93,7 +95,7 @@ def group(layout: _shards.Layout, kinds: Sequence[Hashable]) -> tuple[Stack, ...
     )
 
 
-def stack(tree: Any, layout: _shards.Layout, kinds: Sequence[Hashable] = ()) -> Stacked:
+def stack(tree: PyTree, layout: _shards.Layout, kinds: Sequence[Hashable] = ()) -> Stacked:
     types = list(itertools.zip_longest(map(jax.typeof, jax.tree.leaves(tree)), kinds))
     return Stacked([], dataclasses.replace(layout, splits=group(layout, types))).alike(tree)
 

@@ -9,14 +9,15 @@ import contextvars
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from demo_optax import _axis, _trees
+from demo_optax._base import _axis, _trees
+from demo_optax._base._types import PyTree
+from demo_optax._layout._labels import Labels
 
 # The mesh axes that split each dimension of an array.
 DimAxes = tuple[tuple[str, ...], ...]
@@ -24,12 +25,13 @@ DimAxes = tuple[tuple[str, ...], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Worker:
-    """The inside of a worker: its mesh axes, and how they split each parameter."""
+    """The inside of a worker: its mesh axes, how they split each parameter, and its labels."""
 
     axis_name: str
     count: int
     inner_axes: Mapping[str, int]
     splits: Mapping[_trees.Names, DimAxes]
+    labels: Labels = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +74,17 @@ class Layout:
     inner_axes: tuple[tuple[str, int], ...] = ()
 
 
+class _Uncounted(Layout):
+    """A layout outside any map. Only an exchange that asks for the workers' number is refused."""
+
+    def __init__(self, layout: Layout, axis_name: _axis.AxisName) -> None:
+        vars(self).update(splits=layout.splits, inner_axes=layout.inner_axes, _name=axis_name)
+
+    @property
+    def workers(self) -> int:  # type: ignore[override]
+        return _axis.size(vars(self)["_name"])
+
+
 _WORKER: contextvars.ContextVar[Worker | None] = contextvars.ContextVar("worker", default=None)
 
 
@@ -82,6 +95,12 @@ def inside(worker: Worker) -> Iterator[None]:
         yield
     finally:
         _WORKER.reset(token)
+
+
+def labels() -> Labels:
+    """Those of the state that `distribute` is laying out."""
+    worker = _WORKER.get()
+    return worker.labels if worker else ()
 
 
 def dim_axes(spec: P, rank: int) -> DimAxes:
@@ -96,7 +115,15 @@ def spec(axes: DimAxes) -> P:
     return P(*(names or None for names in axes))
 
 
-def layout(tree: Any, axis_name: _axis.AxisName) -> Layout:
+def layout_for_init(tree: PyTree, axis_name: _axis.AxisName) -> Layout:
+    """`init` may be called outside any map, as it is before a `pmap`."""
+    worker = _WORKER.get()
+    if _axis.is_bound(axis_name) or (worker and worker.axis_name == axis_name):
+        return layout(tree, axis_name)
+    return _Uncounted(layout(tree, None), axis_name)
+
+
+def layout(tree: PyTree, axis_name: _axis.AxisName) -> Layout:
     """The layout of a tree that is shaped like the parameters."""
     worker = _WORKER.get()
     # `distribute` knows the count even where the axis is not mapped.

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from demo_optax import _branches, _compat
+from demo_optax._base import _compat, _trees
+from demo_optax._compiler import _branches
 from demo_optax.analysis.report import Collective
 
 _KINDS = {
@@ -31,10 +32,6 @@ class Found(NamedTuple):
 
     collective: Collective
     period: int
-
-
-def size_in_bytes(array: Any) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
 
 
 @dataclasses.dataclass
@@ -60,7 +57,7 @@ class Reader:
         """The pieces of the results. An equation's last operands are its jaxpr's inputs."""
         known = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
 
-        def pieces(x: Any) -> int:
+        def pieces(x: core.Var | core.Literal) -> int:
             return 1 if isinstance(x, core.Literal) else known.get(x, 1)
 
         for equation in jaxpr.eqns:
@@ -73,7 +70,9 @@ class Reader:
             known.update(zip(equation.outvars, results, strict=False))
         return list(map(pieces, jaxpr.outvars))
 
-    def _results(self, equation: Any, given: list[int], path: Any, times: int) -> list[int]:
+    def _results(
+        self, equation: core.JaxprEqn, given: list[int], path: jax.tree_util.KeyPath, times: int
+    ) -> list[int]:
         params, called = equation.params, list(core.jaxprs_in_params(equation.params))
         if equation.primitive.name == "shard_map" and self._enters_shards(params):
             self.read(called[0], [], path, times)
@@ -95,7 +94,7 @@ class Reader:
         return self.axis_name not in jax.tree.leaves([tuple(spec) for spec in params["in_specs"]])
 
     def _collective(
-        self, equation: Any, given: list[int], path: Any, times: int
+        self, equation: core.JaxprEqn, given: list[int], path: jax.tree_util.KeyPath, times: int
     ) -> Iterator[Found]:
         kind = _KINDS.get(equation.primitive.name)
         axes = equation.params.get("axes", equation.params.get("axis_name"))
@@ -107,7 +106,7 @@ class Reader:
                 )
             devices = math.prod(self.inner_axes.values())
             operands = zip(equation.invars, given, strict=True)
-            size = sum(size_in_bytes(x.aval) * devices // pieces for x, pieces in operands)
+            size = sum(_trees.size_in_bytes(x.aval) * devices // pieces for x, pieces in operands)
             name = "/".join(branch.name for branch in path)
             collective = Collective(kind, (self.axis_name,), self.workers, size, name, times)
             yield Found(collective, math.prod(branch.period for branch in path))

@@ -3,17 +3,17 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from demo_optax import _branches
+from demo_optax._base._types import Tree
+from demo_optax._compiler import _branches
 
 
-def unfused(tree: Any) -> Any:
+def unfused(tree: Tree) -> Tree:
     """Makes a CPU store these arrays, rather than compute them again inside each loop that reads.
 
     XLA:CPU does not vectorise a loop that also joins or reshapes its inputs.
@@ -21,7 +21,7 @@ def unfused(tree: Any) -> Any:
     return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
 
 
-def after(reader: Any, tree: Any) -> Any:
+def after(reader: Tree, tree: Tree) -> Tree:
     """`tree`, computed no sooner than `reader`, which has the same shapes.
 
     If `reader` is the last to read the buffer that `tree` replaces, XLA then needs no copy of it.
@@ -29,7 +29,9 @@ def after(reader: Any, tree: Any) -> Any:
     return jax.tree.map(lambda first, x: jnp.where(first > jnp.inf, first, x), reader, tree)
 
 
-def in_turn(state: Any, *stages: tuple[Any, Sequence[Callable[[Any], Any]]]) -> Any:
+def in_turn(
+    state: Tree, *stages: tuple[jax.typing.ArrayLike, Sequence[Callable[[Tree], Tree]]]
+) -> Tree:
     """Passes a state through one conditional after another, each given as (index, branches).
 
     In a single conditional XLA:CPU would copy whatever one stage reads and another returns.
@@ -39,7 +41,9 @@ def in_turn(state: Any, *stages: tuple[Any, Sequence[Callable[[Any], Any]]]) -> 
     return state
 
 
-def at_most_one(*cases: tuple[jax.Array, Callable[[Any], Any]]) -> tuple[Any, list[Any]]:
+def at_most_one(
+    *cases: tuple[jax.Array, Callable[[Tree], Tree]],
+) -> tuple[jax.typing.ArrayLike, list[Callable[[Tree], Tree]]]:
     """A stage for `in_turn`, from (condition, branch). If none holds, the state stays."""
     index = sum(i * holds.astype(jnp.int32) for i, (holds, _) in enumerate(cases, start=1))
     return index, [lambda same: same, *(branch for _, branch in cases)]

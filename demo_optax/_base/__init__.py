@@ -1,0 +1,1 @@
+"""Checks, trees, collectives and hosts: what every other package needs of JAX."""

@@ -1,0 +1,1 @@
+"""Shaping the programs that XLA gets, and reading traced ones. Nothing here changes a value."""

@@ -1,0 +1,1 @@
+"""How parameters and states are split, stacked and labelled."""

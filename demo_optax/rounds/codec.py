@@ -1,0 +1,125 @@
+"""Running an exchange for one round: with weights, with no state of its own, and on shards."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from demo_optax._base import _trees
+from demo_optax._base._types import Leaves, PyTree
+from demo_optax._layout._shards import Layout
+from demo_optax._layout._specs import PerDevice
+from demo_optax.exchange import _driver
+from demo_optax.exchange.protocol import Exchange, Payload, Round
+
+
+def check(exchange: Exchange) -> None:
+    _driver.check(exchange)
+    if tuple(exchange.moves) not in (("gather",), ("sum",)):
+        raise ValueError(
+            f"exchange has the moves {exchange.moves}, but a worker can only take what it sent "
+            "out of its progress after a single gather or sum. To use this one, pass "
+            "axis_name=None, and begin `outer` with demo_optax.compressed_mean(exchange, axis)."
+        )
+
+
+def gathers(exchange: Exchange) -> bool:
+    """Otherwise it sums."""
+    return exchange.moves[0] == "gather"
+
+
+def of_device(payload: Payload) -> PerDevice:
+    """One device's payload or inbox, as its row of the worker's."""
+    return PerDevice(jax.tree.map(lambda x: x[None], payload))
+
+
+def on_device(payloads: PerDevice) -> Payload:
+    """Undoes `of_device`."""
+    return jax.tree.map(lambda x: x[0], payloads.rows)
+
+
+def payload_shapes(exchange: Exchange, layout: Layout) -> Payload:
+    """Of one device's payload."""
+
+    def send() -> Payload:
+        return Codec.for_equals(exchange, layout, jnp.int32(0))._send(_driver.shards(layout))
+
+    # `Split.total` needs the axes inside a worker to be bound.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        _, shapes = jax.make_jaxpr(send, axis_env=layout.inner_axes, return_shape=True)()
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Codec:
+    """Turns a worker's leaves into a payload on each of its devices, and payloads into leaves.
+
+    Attributes:
+        exchange: It gets a fresh state for each stage.
+        layout: The number of senders, and how this worker's leaves are split.
+        round: This worker's place among the senders, and their weights.
+        number: The round's number.
+    """
+
+    exchange: Exchange
+    layout: Layout
+    round: Round
+    number: jax.Array
+
+    @classmethod
+    def for_equals(cls, exchange: Exchange, layout: Layout, number: jax.Array) -> "Codec":
+        """For the first of the layout's workers, who all weigh the same."""
+        round = Round(jnp.zeros((), jnp.int32), jnp.ones(layout.workers, jnp.float32))
+        return cls(exchange, layout, round, number)
+
+    @property
+    def own_weight(self) -> jax.Array:
+        return self.round.weights[self.round.position]
+
+    def encode(self, leaves: Leaves) -> PerDevice:
+        return self.run(lambda codec, x: of_device(codec._send(x)), PerDevice(None), leaves)
+
+    def mean(self, inbox: PerDevice) -> Leaves:
+        return self.run(lambda codec, x: codec._receive(on_device(x)), [], inbox)
+
+    def decode(self, payload: PerDevice) -> Leaves:
+        """What one payload stands for by itself."""
+        return self.run(lambda codec, x: codec._decode(on_device(x)), [], payload)
+
+    def norm(self, payload: Payload) -> jax.Array:
+        """Of what a payload of whole tensors stands for."""
+        known = self.exchange.payload_norm(payload, self.layout)
+        return jnp.sqrt(_trees.squared_norm(self._decode(payload))) if known is None else known
+
+    def run(self, fn: Callable[..., PyTree], like: PyTree, *args: PyTree) -> PyTree:
+        """`fn(codec, *args)` on each device. `like` has its result's lists and `PerDevice`s."""
+
+        def on_shards(
+            args: tuple[PyTree, ...], shared: tuple[Exchange, Round, jax.Array]
+        ) -> PyTree:
+            exchange, round, number = shared
+            return fn(Codec(exchange, self.layout, round, number), *args)
+
+        shared = (self.exchange, self.round, self.number)
+        return _driver.per_shard(on_shards, self.layout, args, shared, like)
+
+    def _fresh(self) -> optax.OptState:
+        state = self.exchange.init(_driver.shards(self.layout), self.layout)
+        counts = "count" in getattr(state, "_fields", ())
+        return state._replace(count=self.number) if counts else state
+
+    def _send(self, leaves: Leaves) -> Payload:
+        return self.exchange.send(leaves, self._fresh(), self.layout, self.round)[0]
+
+    def _receive(self, inbox: Payload) -> Leaves:
+        weights = self.round.weights
+        round = self.round._replace(weights=jnp.where(weights.max() > 0, weights, 1))
+        mean, _ = self.exchange.receive(inbox, self._fresh(), self.layout, round)
+        return _driver.check_mean(self.exchange, mean, self.layout)
+
+    def _decode(self, payload: Payload) -> Leaves:
+        layout = dataclasses.replace(self.layout, workers=1)
+        inbox = jax.tree.map(lambda x: x[None], payload) if gathers(self.exchange) else payload
+        return Codec.for_equals(self.exchange, layout, self.number)._receive(inbox)

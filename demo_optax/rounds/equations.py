@@ -1,0 +1,121 @@
+"""The method. With x the shared weights and p a worker's progress, a round is:
+
+    step, `every` times    p ← decay·p + inner(the gradient at x + lookahead·p)
+    encode                 q = compress(p)
+    land                   x ← x + outer(−mean(q)), over the workers' weights
+    settle                 p ← p − decay^age·q, if that worker's q counted
+
+A payload leaves p only when it has landed. So one that is late or left out loses nothing.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from demo_optax._base import _axis, _trees
+from demo_optax._base._types import ExtraArgs, Scalar
+from demo_optax._layout._specs import PerDevice
+from demo_optax.exchange.protocol import Exchange
+from demo_optax.rounds.codec import Codec
+from demo_optax.rounds.timing import Timing
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The arguments of `local_steps`. `settings` may name what made them, for sites to compare."""
+
+    inner: optax.GradientTransformationExtraArgs
+    outer: optax.GradientTransformationExtraArgs
+    exchange: Exchange
+    timing: Timing
+    lookahead: Scalar
+    decay: Scalar
+    axis_name: _axis.AxisName
+    settings: Mapping[str, object] | None = None
+
+
+class Shared(NamedTuple):
+    """What follows from the rounds alone, and so is the same on all workers.
+
+    Attributes:
+        weights: x, in float32.
+        outer: The state of the shared optimizer.
+        rounds: The number of rounds that had a worker in them.
+    """
+
+    weights: optax.Params
+    outer: optax.OptState
+    rounds: jax.Array
+
+
+class Own(NamedTuple):
+    """One worker's.
+
+    Attributes:
+        progress: p, which is all that it has done and x lacks, whether it was sent or not.
+        inner: The state of its own optimizer.
+        lookahead: The share of p that it differentiates at.
+    """
+
+    progress: optax.Updates
+    inner: optax.OptState
+    lookahead: jax.Array
+
+
+def start(recipe: Recipe, weights: optax.Params) -> tuple[Shared, Own]:
+    shared = Shared(weights, recipe.outer.init(weights), jnp.zeros((), jnp.int32))
+    lookahead = jnp.array(recipe.lookahead, jnp.float32)
+    return shared, Own(optax.tree.zeros_like(weights), recipe.inner.init(weights), lookahead)
+
+
+def own_weights(own: Own, shared: Shared) -> optax.Params:
+    """x + lookahead·p"""
+    return optax.tree.add_scale(shared.weights, own.lookahead, own.progress)
+
+
+def step(
+    recipe: Recipe, own: Own, shared: Shared, grads: optax.Updates, now: jax.Array, extra: ExtraArgs
+) -> Own:
+    """p ← decay·p + inner's update. `now` is the run's step."""
+    extra = {"run_step": now, **extra}
+    grads, weights = _trees.float32(grads), own_weights(own, shared)
+    update, inner = recipe.inner.update(grads, own.inner, weights, **extra)
+    progress = optax.tree.add_scale(update, recipe.decay, own.progress)
+    return own._replace(progress=_trees.float32(progress), inner=inner)
+
+
+def encode(codec: Codec, own: Own) -> PerDevice:
+    """q = compress(p)"""
+    return codec.encode(jax.tree.leaves(own.progress))
+
+
+def land(
+    recipe: Recipe, codec: Codec, shared: Shared, inbox: PerDevice, extra: ExtraArgs
+) -> tuple[optax.Updates, Shared]:
+    """x ← x + outer(−mean(q)), and that step itself. A round with no one changes nothing."""
+    extra = {"run_step": recipe.timing.landing_step(codec.number), **extra}
+    grads = optax.tree.scale(-1.0, _trees.refill(shared.weights, codec.mean(inbox)))
+    update, outer = recipe.outer.update(grads, shared.outer, shared.weights, **extra)
+    anyone = contributors(codec.round.weights) > 0
+    update, outer, rounds = jax.tree.map(
+        lambda new, old: jnp.where(anyone, new, old),
+        (_trees.float32(update), outer, optax.safe_increment(shared.rounds)),
+        (optax.tree.zeros_like(shared.weights), shared.outer, shared.rounds),
+    )
+    return update, Shared(optax.tree.add(shared.weights, update), outer, rounds)
+
+
+def settle(recipe: Recipe, codec: Codec, own: Own, payload: PerDevice, age: Scalar) -> Own:
+    """p ← p − decay^age·q, if q counted. It has stayed in p for `age` steps, and decayed there."""
+    share, counted = recipe.decay**age, codec.own_weight > 0
+    sent = _trees.refill(own.progress, codec.decode(payload))
+    left = jax.tree.map(lambda p, q: jnp.where(counted, p - share * q, p), own.progress, sent)
+    return own._replace(progress=left)
+
+
+def contributors(weights: jax.Array) -> jax.Array:
+    return jnp.sum(weights > 0, dtype=jnp.int32)

@@ -1,0 +1,24 @@
+"""Several sites on this machine, each a process that runs the same command under its own name."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+NAMES = ("lima", "paris", "tokyo")
+
+
+def start() -> None:
+    # Otherwise the first one would take three quarters of an accelerator's memory.
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | dict(os.environ)
+    with contextlib.ExitStack() as stack:
+        sites = []
+        for name in NAMES:
+            command = [sys.executable, *sys.argv, "--name", name]
+            sites.append(stack.enter_context(subprocess.Popen(command, env=variables)))
+            stack.callback(sites[-1].terminate)
+        ids = ", ".join(f"{name} {site.pid}" for name, site in zip(NAMES, sites, strict=True))
+        print(f"Kill one of these processes, and the others go on: {ids}", flush=True)
+        codes = [site.wait() for site in sites]
+        if 0 not in codes:
+            sys.exit("error: no site finished. Their messages are above.")

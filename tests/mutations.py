@@ -1,0 +1,69 @@
+"""Breaks a copy of the library in one way after another, and checks that a test notices.
+
+python -m tests.mutations
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.launch import ROOT
+
+PROTOCOL, DISTRUST = "sites/test_protocol.py", "sites/test_distrust.py"
+# The module, its text, what replaces that, and the tests that must fail.
+MUTATIONS = {
+    "the steps are not the weights": (
+        "sites/_member.py", "[entry.steps for entry", "[1 for entry", PROTOCOL,
+    ),
+    "the mean ignores the weights": (
+        "sites/_programs.py", "np.divide(steps, max([1, *steps]))", "1", DISTRUST,
+    ),
+    "a late site drops its progress": (
+        "sites/_member.py", "if senders is None:", "if True:", PROTOCOL,
+    ),
+    "a restored site keeps what has landed": (
+        "sites/_member.py", "not counted and self.name in manifest.names", "False", PROTOCOL,
+    ),
+    "a payload that did not count is subtracted": (
+        "sites/_member.py", " and learner.outbox in sealed.payloads", "", PROTOCOL,
+    ),
+    "a superseded site goes on": (
+        "sites/_presence.py", "not self.store.has(successor)", "True", PROTOCOL,
+    ),
+    "the pace is 0": (
+        "sites/_site.py", "statistics.median(self._paces)", "0.0", "sites/test_training.py -k pace",
+    ),
+    "the drift is 0": (
+        "sites/_member.py", "self.drift = _drift(", "self.drift = 0 * _drift(", DISTRUST,
+    ),
+    "farewells are ignored": ("sites/_ledger.py", " - gone", "", PROTOCOL),
+    "the outlier bound is 20,000": (
+        "sites/_ledger.py", "_FAR_LARGER = 20", "_FAR_LARGER = 20_000", DISTRUST,
+    ),
+    "a round takes no round trips": (
+        "analysis/plan/_link.py", "_OF_SITES = 10", "_OF_SITES = 0", "test_plan.py -k simulation",
+    ),
+}  # fmt: skip
+
+
+def is_noticed(module, old, new, tests):
+    with tempfile.TemporaryDirectory() as folder:
+        unneeded = shutil.ignore_patterns(".*", "runs", "notebooks")
+        copy = shutil.copytree(ROOT, Path(folder, "copy"), ignore=unneeded)
+        path = copy / "demo_optax" / module
+        text = path.read_text(encoding="utf-8")
+        assert text.count(old) == 1, f"{module} no longer has {old!r} once"
+        path.write_text(text.replace(old, new), encoding="utf-8")
+        command = [sys.executable, "-m", "pytest", "-x", *f"tests/{tests}".split()]
+        # Any other code means that the tests did not run.
+        return subprocess.run(command, cwd=copy, capture_output=True).returncode == 1
+
+
+if __name__ == "__main__":
+    noticed = []
+    for name, mutation in MUTATIONS.items():
+        noticed.append(is_noticed(*mutation))
+        print("noticed" if noticed[-1] else "MISSED ", name, flush=True)
+    sys.exit(not all(noticed))
