@@ -39,6 +39,12 @@ def compile_step(
     step: Callable[..., Any], *args: Any, flags: dict[str, Any] | None = None, **jit_options: Any
 ) -> jax.stages.Compiled:
     """The arguments are `ShapeDtypeStruct`s on a `mesh`."""
+    return compile_jitted(jax.jit(step, **jit_options), *args, flags=flags)
+
+
+def compile_jitted(
+    jitted: jax.stages.Wrapped, *args: Any, flags: dict[str, Any] | None = None
+) -> jax.stages.Compiled:
     nvcc = importlib.util.find_spec("nvidia.cuda_nvcc").submodule_search_locations[0]
     flags = {"xla_gpu_cuda_data_dir": nvcc, **(flags or {})}
-    return jax.jit(step, **jit_options).lower(*args).compile(flags)
+    return jitted.lower(*args).compile(flags)

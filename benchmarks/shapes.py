@@ -19,6 +19,45 @@ def olmo(width: int) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct((50304, width), "float32"), *16 * layer(width)]
 
 
+# The layers, the width, the MLP's width, the width of all keys, and the vocabulary.
+LLAMAS = {
+    "tiny": (2, 128, 256, 64, 512),
+    "135M": (30, 576, 1536, 192, 49152),
+    "1.1B": (22, 2048, 5632, 256, 32000),
+    "3B": (28, 3072, 8192, 1024, 128256),
+    "8B": (32, 4096, 14336, 1024, 128256),
+}
+
+
+def llama(size: str, scanned: bool = True, mesh: Any = None) -> dict[str, Any]:
+    """With a mesh, each matrix is sharded along the model's width over all of it, as in FSDP."""
+    layers, width, hidden, keys, vocabulary = LLAMAS[size]
+
+    def array(shape: tuple[int, ...], sharded: int | None = None) -> jax.ShapeDtypeStruct:
+        if mesh is None:
+            return jax.ShapeDtypeStruct(shape, "float32")
+        spec = jax.P() if sharded is None else jax.P(*[None] * (len(shape) + sharded), "fsdp")
+        return jax.ShapeDtypeStruct(shape, "float32", sharding=jax.NamedSharding(mesh, spec))
+
+    def block(*stack: int) -> dict[str, jax.ShapeDtypeStruct]:
+        outputs = {"query": width, "key": keys, "value": keys, "gate": hidden, "up": hidden}
+        return (
+            {name: array((*stack, width, n), -2) for name, n in outputs.items()}
+            | {
+                name: array((*stack, n, width), -1)
+                for name, n in [("out", width), ("down", hidden)]
+            }
+            | {name: array((*stack, width)) for name in ("attention_norm", "mlp_norm")}
+        )
+
+    return {
+        "embed": array((vocabulary, width), -1),
+        "blocks": block(layers) if scanned else [block() for _ in range(layers)],
+        "norm": array((width,)),
+        "head": array((width, vocabulary), -2),
+    }
+
+
 def on_mesh(tree: Any, mesh: jax.sharding.Mesh, specs: Any) -> Any:
     """Abstract arrays like those of `tree`, sharded by `specs`, which may be a prefix of it."""
 

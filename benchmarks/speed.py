@@ -1,5 +1,6 @@
 """Times one worker's update on an OLMo-300M layer, or on the whole model."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,9 +10,14 @@ from benchmarks import measure, shapes, updates
 
 def muon_rows(weights: list[Any], grads: Any, rounds: int) -> list[measure.Row]:
     ours = {name: updates.Update(tx, weights, grads) for name, tx in updates.MUON.items()}
-    whole_round = {"local_demo": lambda: [ours["local_demo"]() for _ in range(updates.ROUND)][-1]}
-    times = measure.interleaved(ours | whole_round, rounds)
-    times["local_demo"] /= updates.ROUND
+
+    def whole_round(name: str) -> Any:
+        return [ours[name]() for _ in range(updates.ROUND)][-1]
+
+    rounds_of = {name: functools.partial(whole_round, name) for name in updates.LOCAL}
+    times = measure.interleaved(ours | rounds_of, rounds)
+    for name in updates.LOCAL:
+        times[name] /= updates.ROUND
     return [
         {"update": name, "ms": time, "× Muon": time / times["optax.contrib.muon"]}
         | ours[name].megabytes()

@@ -16,7 +16,11 @@ ROUND = 4  # local_demo's default
 
 DEMO = {f"DeMo, k={k}": dx.demo(RATE, top_k=k) for k in (8, 32)}
 RECIPE = {"DeMo, recipe": dx.demo(RATE, update_rule="local_muon", top_k=17, value_bits=1)}
-MUON = {"optax.contrib.muon": optax.contrib.muon(RATE), "local_demo": dx.local_demo(RATE)} | RECIPE
+LOCAL = {
+    "local_demo": dx.local_demo(RATE),
+    "local_demo, fast_muon": dx.local_demo(RATE, fast_muon=True),
+}
+MUON = {"optax.contrib.muon": optax.contrib.muon(RATE)} | LOCAL | RECIPE
 # Each is in the named phase from its third step on.
 ONEBIT = {
     "1-bit Adam": dx.onebit_adam(RATE, freeze_step=1),

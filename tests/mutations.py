@@ -12,28 +12,29 @@ from pathlib import Path
 from tests.launch import ROOT
 
 PROTOCOL, DISTRUST = "sites/test_protocol.py", "sites/test_distrust.py"
+PACE = "sites/test_training.py -k pace"
 # The module, its text, what replaces that, and the tests that must fail.
 MUTATIONS = {
     "the steps are not the weights": (
-        "sites/_member.py", "[entry.steps for entry", "[1 for entry", PROTOCOL,
+        "sites/_follower.py", "[entry.steps for entry", "[1 for entry", PROTOCOL,
     ),
     "the mean ignores the weights": (
-        "sites/_programs.py", "np.divide(steps, max([1, *steps]))", "1", DISTRUST,
+        "sites/_whole.py", "np.divide(steps, max([1, *steps]))", "1", DISTRUST,
     ),
     "a late site drops its progress": (
-        "sites/_member.py", "if senders is None:", "if True:", PROTOCOL,
+        "sites/_member.py", "reload, witness):", "reload, witness) or True:", PROTOCOL,
     ),
     "a restored site keeps what has landed": (
-        "sites/_member.py", "not counted and self.name in manifest.names", "False", PROTOCOL,
+        "sites/_member.py", "self.name in sealed.manifest.names", "False", PROTOCOL,
     ),
     "a payload that did not count is subtracted": (
-        "sites/_member.py", " and learner.outbox in sealed.payloads", "", PROTOCOL,
+        "sites/_member.py", " and outbox in sealed.payloads", "", PROTOCOL,
     ),
     "a superseded site goes on": (
         "sites/_presence.py", "not self.store.has(successor)", "True", PROTOCOL,
     ),
     "the pace is 0": (
-        "sites/_site.py", "statistics.median(self._paces)", "0.0", "sites/test_training.py -k pace",
+        "sites/_counter.py", "statistics.median(self._paces)", "0.0", PACE,
     ),
     "the drift is 0": (
         "sites/_member.py", "self.drift = _drift(", "self.drift = 0 * _drift(", DISTRUST,

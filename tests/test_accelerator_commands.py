@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks.accelerator import __main__ as command
-from benchmarks.accelerator import checks, training
+from benchmarks.accelerator import checks, llama, training
 
 
 def test_each_check_can_fail():
@@ -33,6 +33,19 @@ def test_the_checks_and_timings_give_one_record(tmp_path, monkeypatch):
     assert [row["optimizer"] for row in record["Checks"]] == list(checks.OPTIMIZERS)
     assert all(0 < row["ms"] < math.inf for row in record["Update and apply"])
     assert [row["update"] for row in record["Targets for an H100"]] == list(command.TARGETS)
+    assert [row["optimizer"] for row in record["A site"]] == ["AdamW", "site"]
+    assert all(0 < row["tokens a second"] < math.inf for row in record["A site"])
+
+
+def test_a_card_gets_the_largest_llama_that_it_holds_and_each_target_can_fail():
+    assert [llama.largest_that_fits(gb * 1e9) for gb in (16, 60, 140)] == ["135M", "1.1B", "3B"]
+
+    def met(step, sync):
+        site = {"optimizer": "site", "step, s": step, "a round's sync, s": sync}
+        rows = [row | {"model": "1.1B"} for row in (site, {"optimizer": "AdamW", "step, s": 2.0})]
+        return [row["met"] for row in llama.verdicts(rows)]
+
+    assert met(2.05, 1.5) == ["yes", "no"] and met(2.2, 0.5) == ["no", "yes"]
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec as P
 from optax.contrib import MuonDimensionNumbers
 
 import demo_optax as dx
-from demo_optax.compression import matrices
+from demo_optax._layout import _stacks
+from demo_optax.compression import matrices, rounding
 from tests import reference_demo
 from tests import reference_local as reference
 from tests.helpers import Loop, assert_close, assert_equal, at, make_mesh, place, random_tree
@@ -175,6 +176,52 @@ def test_resizing_keeps_the_payload_that_was_in_flight(sizes):
     end, _ = loop.run(params, dx.resize_workers(state, fresh), still)[-1]
     owed = jax.tree.map(lambda p: np.mean(p, axis=0), jax.device_get(state.progress))
     assert_close(end, optax.tree.add(at(history, -1), owed))
+
+
+@pytest.mark.parametrize("step", [0.0, 2e-4])
+def test_bfloat16_loses_neither_small_steps_nor_a_slow_decay(step):
+    """Both are below half of the last bit, so that rounding to the nearest would lose them all."""
+    decay, start = 1 - 1e-3, jnp.linspace(1, 2, 4096).astype(jnp.bfloat16)
+    ours = dx.local_demo(step, every=256, decay=decay if step == 0 else 1, state_dtype="bfloat16")
+    params = jnp.zeros(4096)
+
+    def call(state, _):
+        return ours.update(-jnp.ones(4096), state, params)[1], None
+
+    state, _ = jax.lax.scan(call, ours.init(params)._replace(progress=start), length=255)
+    change = np.float32(state.progress) - np.float32(start)
+    # A vector takes 0.3 of the rate.
+    expected = 255 * 0.3 * step if step else (decay**255 - 1) * np.float32(start).mean()
+    assert state.progress.dtype == jnp.bfloat16 and change.mean() == pytest.approx(
+        expected, rel=0.03
+    )
+
+
+def test_rounding_keeps_what_is_exact_or_not_finite():
+    values = np.uint32([0, 0x3F800000, 0x7F800000, 0xFF800000, 0x7FFFFFFF]).view(np.float32)
+    stored = rounding.store(values, values.astype(jnp.bfloat16), jnp.int32(7))
+    np.testing.assert_array_equal(np.float32(stored), values)
+
+
+@pytest.mark.parametrize("shape", [(64, 96), (96, 64), (65, 96), (16, 96)])
+def test_fast_muon_orthogonalises_each_half_of_the_short_side(shape):
+    x = random_tree({"x": shape})["x"]
+    axis, halves = int(np.argmin(shape)), 2 if min(shape) == 64 else 1
+    parts = [reference_demo.newton_schulz(part) for part in np.split(np.float64(x), halves, axis)]
+    expected = np.concatenate(parts, axis)
+    tx = dx.local_demo(1.0, momentum=0, fast_muon=True)
+    _, state = jax.jit(tx.update)(x, tx.init(x), x)
+    assert_close(state.progress, -expected / reference.rms(expected), atol=1e-3)
+
+
+def test_sharded_workers_spread_their_large_matrices(monkeypatch):
+    def lean():
+        return dx.local_demo(0.1, every=3, fast_muon=True, axis_name="dp")
+
+    expected, _ = run(lean())
+    monkeypatch.setattr(_stacks, "SMALL", 2**10)
+    specs = {"b": P(), "embed": P(), "tall": P("fsdp"), "w": P()}
+    assert_close(run(lean(), specs=specs)[0], expected, atol=1e-4)
 
 
 def rounding_einsum(mantissa_bits):

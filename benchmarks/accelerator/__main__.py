@@ -1,4 +1,7 @@
-"""Checks each optimizer on this machine's first device, and times it on OLMo-300M's shapes."""
+"""Checks each optimizer on this machine's first device, and times it on OLMo-300M's shapes.
+
+It also trains the largest Llama that the card holds on a site, beside AdamW.
+"""
 
 import contextlib
 import io
@@ -9,7 +12,7 @@ from typing import Any
 import jax
 
 from benchmarks import measure, shapes, updates
-from benchmarks.accelerator import checks
+from benchmarks.accelerator import checks, llama
 
 TIMED = {"optax.adamw": updates.STOCK["optax.adamw"]} | updates.DEMO | updates.MUON | updates.ONEBIT
 # Each is meant to take at most so many times another's time on an H100.
@@ -42,9 +45,10 @@ def main() -> None:
     parser = measure.parser(__doc__, "accelerator")
     parser.add_argument("--tiny", action="store_true", help="only shows that the command works")
     args = parser.parse_args()
+    start, sites = time.monotonic(), llama.rows(args.tiny)
     if jax.default_backend() == "cpu":
         print("There is no accelerator here, so the CPU is compared with itself.")
-    start, width = time.monotonic(), 64 if args.tiny else 1024
+    width = 64 if args.tiny else 1024
     tables: dict[str, list[measure.Row]] = {"Checks": [], "Update and apply": []}
 
     def add(table: str, row: measure.Row) -> None:
@@ -55,6 +59,7 @@ def main() -> None:
 
     def save() -> None:
         targets = {"Targets for an H100": verdicts(tables["Update and apply"])}
+        targets |= {"A site": sites, "A site's targets for an H100": llama.verdicts(sites)}
         measure.record(args.out, tables | targets, seconds=time.monotonic() - start, tiny=args.tiny)
 
     for name in checks.OPTIMIZERS:

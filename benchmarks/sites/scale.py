@@ -1,4 +1,4 @@
-"""What a round costs as the sites grow in number, and the bytes and memory of OLMo-1B's shapes."""
+"""What a round costs as the sites grow in number."""
 
 import concurrent.futures
 import functools
@@ -8,16 +8,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 import demo_optax as dx
-from benchmarks import measure, shapes
+from benchmarks import measure
 from benchmarks.sites import stores
-from demo_optax.sites import _format, _learner, _programs, _snapshots, _store, _tx
-from demo_optax.sites._ledger import Ledger
+from demo_optax._base import _trees
+from demo_optax.sites import _format, _learner, _parts, _runner, _store, _tx
+from demo_optax.sites._ledger import Ledger, Terms
 from demo_optax.sites._presence import Lease
 from examples.lm.model import LanguageModel
 
@@ -28,9 +26,11 @@ def round_cost(place: Any, sites: int, programs: Any, state: Any, rounds: int) -
     """All sites are threads here. They agree on a round together, and one applies it."""
     learner, runtime = _learner.JaxLearner(programs, state), _store.Runtime()
     body, ledgers = learner.encode(), []
+    sizes = _format.HEADER_BYTES + len(body), _trees.size_in_bytes(learner.shared)
+    terms = Terms(learner.recipe.timing, *sizes, programs.norm)
     for i in range(sites):
         store = _store.Store(place.store(), runtime)
-        ledgers.append(Ledger(store, Lease(store, f"{i:02}", 60).sender, programs.terms, sites, 60))
+        ledgers.append(Ledger(store, Lease(store, f"{i:02}", 60).sender, terms, sites, 60))
     agreeing = []
     with concurrent.futures.ThreadPoolExecutor(sites) as pool:
         for number in range(rounds):
@@ -55,54 +55,27 @@ def round_cost(place: Any, sites: int, programs: Any, state: Any, rounds: int) -
     }
 
 
-def large_model(width: int, sites: int) -> list[measure.Row]:
-    """From shapes, and from the compiled programs."""
-    params = dict(enumerate(shapes.olmo(width)))
-    params["embedding"] = params.pop(0)
-    params = {str(name): leaf for name, leaf in params.items()}
-    state = jax.eval_shape(_tx.site_tx(TX.recipe).init, params)
-    programs, number = _programs.Programs(TX.recipe(params), _tx.views(state)[1]), np.int32(0)
-    inbox = jax.ShapeDtypeStruct((sites, *programs.shapes.shape), programs.shapes.dtype)
-    own, shared = _tx.views(state)
-
-    def temporary(fn: Any, *args: Any) -> int:
-        return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
-
-    def size(tree: Any) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-    sizes = programs.terms
-    rows = {
-        "a payload": sizes.payload_bytes,
-        f"a round's download, {sites} sites": (sites - 1) * sizes.payload_bytes,
-        "a snapshot": sizes.shared_bytes,
-        "the largest piece of it": _snapshots.PIECE_BYTES,
-        "the largest leaf, which passes through the host": max(map(size, params.values())),
-        "the state, on the devices": size(state),
-        "temporary, to encode": temporary(programs.encode, own, number),
-        "temporary, to apply": temporary(programs.land, shared, number, inbox, jnp.ones(sites)),
-    }
-    return [{"what": what, "MB": count / 1e6} for what, count in rows.items()]
-
-
 def main() -> None:
     parser = measure.parser(__doc__, "site_scale")
     parser.add_argument("--sites", type=int, nargs="+", default=[2, 8, 32])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--width", type=int, default=256, help="the large model has 8 times it")
+    parser.add_argument("--width", type=int, default=256)
     args = parser.parse_args()
 
     params = nnx.state(LanguageModel(width=args.width, layers=4, rngs=nnx.Rngs(0)))
-    state = _tx.site_tx(TX.recipe).init(params)._replace(progress=params)
+    state = _tx.site_tx(TX.recipe, {}).init(params)._replace(progress=params)
     cost = functools.partial(
-        round_cost, programs=_programs.Programs(TX.recipe(params), _tx.views(state)[1])
+        round_cost,
+        programs=_parts.choose(
+            TX.recipe(params), _tx.whole_tensors(params), _runner.Runner(), False
+        ),
     )
     with tempfile.TemporaryDirectory() as folder, stores.seaweed(Path(folder)) as server:
         rows = [
             cost(stores.Bucket(server, str(n)), n, state=state, rounds=args.rounds)
             for n in args.sites
         ]
-    measure.record(args.out, {"A round": rows, "OLMo's shapes": large_model(8 * args.width, 8)})
+    measure.record(args.out, {"A round": rows})
 
 
 if __name__ == "__main__":

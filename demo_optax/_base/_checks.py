@@ -108,8 +108,11 @@ def has_params(optimizer: str, params: optax.Params) -> None:
         raise ValueError(f"{optimizer} needs the parameters: call update(grads, state, params).")
 
 
-def wire_dtype(name: str, value: object) -> None:
-    """Checks a dtype in which an all-reduce may travel."""
-    options = ("float32", "bfloat16", "float16")
+def dtype(name: str, value: object, options: tuple[str, ...]) -> None:
     if isinstance(value, jax.Array) or not any(value == jnp.dtype(option) for option in options):
         raise ValueError(f"{name} must be one of the dtypes {options}, got {value!r}.")
+
+
+def wire_dtype(name: str, value: object) -> None:
+    """Checks a dtype in which an all-reduce may travel."""
+    dtype(name, value, ("float32", "bfloat16", "float16"))

@@ -14,15 +14,48 @@ from demo_optax._base import _trees
 T = TypeVar("T")
 
 _SHORTEST_PART, _LONGEST_PART = 2**12, 2**24
+_SMALL = 2**16
 
 
 def fetch(leaf: jax.typing.ArrayLike) -> np.ndarray:
-    """The whole array, on every process. A typed key becomes its integers."""
+    """The whole array, on every process, shard by shard. A typed key becomes its integers."""
     leaf = _trees.key_data(leaf)
-    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-        return multihost_utils.process_allgather(leaf, tiled=True)
-    # `np.asarray(leaf)` would keep a copy on the host for as long as the array lives.
-    return np.asarray(leaf.copy() if isinstance(leaf, jax.Array) and leaf.size > 2**16 else leaf)
+    if not isinstance(leaf, jax.Array) or (leaf.size <= _SMALL and leaf.is_fully_addressable):
+        return np.asarray(leaf)
+    if leaf.is_fully_replicated:
+        return _copy(leaf.addressable_data(0))
+    whole, shards = np.empty(leaf.shape, leaf.dtype), leaf.addressable_shards
+    local, done = {shard.device: shard.data for shard in shards}, []
+    for device, index in leaf.sharding.devices_indices_map(leaf.shape).items():
+        if index in done:
+            continue
+        done.append(index)
+        if device in local:
+            whole[index] = _copy(local[device])
+        if not leaf.is_fully_addressable:
+            whole[index] = _spread(whole[index], device in local)
+    return whole
+
+
+def _copy(shard: jax.Array) -> np.ndarray:
+    # `np.asarray(shard)` would keep a copy on the host for as long as the array lives.
+    return np.asarray(shard.copy() if shard.size > _SMALL else shard)
+
+
+def _spread(shard: np.ndarray, is_source: bool) -> np.ndarray:
+    """From one process to all, in parts that take no room on a device."""
+    data = _broadcast(shard.tobytes() if is_source else b"", shard.nbytes, is_source)
+    return np.frombuffer(data, shard.dtype).reshape(shard.shape)
+
+
+def replicate(value: np.ndarray, beside: jax.Array) -> jax.Array:
+    """On all the devices that another array lies on."""
+    if not beside.committed:
+        return jnp.asarray(value)
+    sharding = beside.sharding
+    if isinstance(sharding, jax.NamedSharding):
+        sharding = jax.NamedSharding(sharding.mesh, jax.P())
+    return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
 
 def place(value: np.ndarray, like: jax.Array) -> jax.Array:
@@ -30,7 +63,7 @@ def place(value: np.ndarray, like: jax.Array) -> jax.Array:
     if _trees.is_key(like):
         data = place(value, jax.random.key_data(like))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
-    value = value.astype(jnp.result_type(like))
+    value = value.astype(jnp.result_type(like), copy=False)
     if not isinstance(like, jax.Array) or not like.committed:
         return jnp.asarray(value)
     return jax.make_array_from_callback(like.shape, like.sharding, value.__getitem__)
@@ -46,17 +79,19 @@ def lead(fn: Callable[[], T]) -> T:
             data = pickle.dumps((fn(), None))
         except Exception as error:
             data = pickle.dumps((None, error))
-    size = int.from_bytes(_broadcast(len(data).to_bytes(8), 8))
-    # Few lengths, since each compiles a collective.
-    length = min(max(_SHORTEST_PART, 1 << size.bit_length()), _LONGEST_PART)
-    parts = [_broadcast(data[start : start + length], length) for start in range(0, size, length)]
-    result, failure = pickle.loads(b"".join(parts))
+    first = jax.process_index() == 0
+    size = int.from_bytes(_broadcast(len(data).to_bytes(8), 8, first))
+    result, failure = pickle.loads(_broadcast(data, size, first))
     if failure:
         raise failure
     return result
 
 
-def _broadcast(data: bytes, length: int) -> bytes:
-    words = np.frombuffer(data.ljust(length, b"\0"), np.uint32)
-    with jax.set_mesh(None):
-        return np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes()
+def _broadcast(data: bytes, size: int, is_source: bool) -> bytes:
+    # Few lengths, since each compiles a collective.
+    length, parts = min(max(_SHORTEST_PART, 1 << size.bit_length()), _LONGEST_PART), []
+    for start in range(0, size, length):
+        words = np.frombuffer(data[start : start + length].ljust(length, b"\0"), np.uint32)
+        with jax.set_mesh(None):
+            parts.append(np.asarray(multihost_utils.broadcast_one_to_all(words, is_source)))
+    return b"".join(part.tobytes() for part in parts)[:size]

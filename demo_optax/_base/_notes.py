@@ -15,6 +15,7 @@ class Facts(TypedDict, total=False):
     """`timing` is a `Timing`, and `upload` the bytes of an exchange with the leaf alone."""
 
     rule: str
+    matrices: tuple[int, ...]
     exchange: str
     tile: tuple[int, ...] | None
     upload: int

@@ -116,7 +116,7 @@ def hooked(tree: PyTree, hook: Any) -> list[tuple[jax.tree_util.KeyPath, optax.O
 
 
 def squared_norm(tree: PyTree) -> jax.Array:
-    return jnp.asarray(optax.tree.norm(tree, squared=True), jnp.float32)
+    return jnp.asarray(optax.tree.norm(float32(tree), squared=True), jnp.float32)
 
 
 def size_in_bytes(tree: PyTree) -> int:

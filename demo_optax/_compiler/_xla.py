@@ -29,6 +29,13 @@ def after(reader: Tree, tree: Tree) -> Tree:
     return jax.tree.map(lambda first, x: jnp.where(first > jnp.inf, first, x), reader, tree)
 
 
+def later(x: jax.Array, first: jax.Array | None) -> jax.Array:
+    """x, computed no sooner than `first`. After a barrier, x could still be made and wait there."""
+    if first is None:
+        return x
+    return jnp.where(first.max() > jnp.inf, 0, x)
+
+
 def in_turn(
     state: Tree, *stages: tuple[jax.typing.ArrayLike, Sequence[Callable[[Tree], Tree]]]
 ) -> Tree:

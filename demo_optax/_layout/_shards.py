@@ -67,11 +67,14 @@ class Layout:
         workers: The number of workers.
         splits: A `Split` for each leaf.
         inner_axes: The name and size of each mesh axis inside a worker.
+        stored: Empty, except on a site with a large model, whose stages see whole leaves. There it
+            has the `axes` along which each leaf is stored, so that a stage can avoid gathering it.
     """
 
     workers: int
     splits: tuple[Split, ...]
     inner_axes: tuple[tuple[str, int], ...] = ()
+    stored: tuple[DimAxes, ...] = ()
 
 
 class _Uncounted(Layout):

@@ -56,6 +56,10 @@ class View:
         return jnp.sqrt(jnp.mean(x**2, axis=self.within, keepdims=True))
 
 
+# The view of [count, rows, columns].
+STACK = View((0,), (1,), (2,))
+
+
 def newton_schulz(
     x: jax.Array, coefficients: Coefficients, runs: Sequence[int], einsum: Callable[..., jax.Array]
 ) -> jax.Array:
@@ -116,3 +120,33 @@ def orthogonalize(
             default=functools.partial(iterate, runs=RUNS["default"], einsum=tf32_or_better),
         )
     return view.leaf(x, leaf.shape)
+
+
+# Below this a matrix costs little, and its halves would be a poor stand-in for it.
+_SHORTEST_HALF = 32
+
+
+@functools.partial(jax.jit, static_argnames="view")
+def orthogonalize_halves(leaf: jax.Array, view: View) -> jax.Array:
+    """The same for each half of a matrix's short side alone, which takes a third of the arithmetic.
+
+    An accelerator does it in bfloat16.
+    """
+    x = view.matrices(leaf)
+    count, rows, columns = x.shape
+    short = min(rows, columns)
+    if short % 2 or short < 2 * _SHORTEST_HALF:
+        halves = STACK
+    elif rows <= columns:
+        x, halves = x.reshape(count, 2, rows // 2, columns), View((0, 1), (2,), (3,))
+    else:
+        x, halves = x.reshape(count, rows, 2, columns // 2), View((0, 2), (1,), (3,))
+
+    def in_bfloat16(x: jax.Array) -> jax.Array:
+        stack = halves.matrices(x)
+        stack /= jnp.linalg.norm(stack, axis=(1, 2), keepdims=True) + _EPSILON
+        stack = newton_schulz(stack.astype(jnp.bfloat16), COEFFICIENTS, RUNS["tpu"], jnp.einsum)
+        return halves.leaf(stack.astype(x.dtype), x.shape)
+
+    x = lax.platform_dependent(x, cpu=lambda x: orthogonalize(x, halves), default=in_bfloat16)
+    return view.leaf(x.reshape(count, rows, columns), leaf.shape)

@@ -11,9 +11,17 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from demo_optax._compiler import _xla
+
+# The shape of an array of codes, and the bits of each.
+Field = tuple[tuple[int, ...], int]
+
+
+def narrowest(bits: int) -> jnp.dtype:
+    return np.min_scalar_type(2**bits - 1)
 
 
 def packed_size(count: int, bits: int) -> int:
@@ -59,8 +67,37 @@ def _by_width(shapes: Sequence[tuple[int, ...]], widths: Sequence[int]) -> dict[
     return groups
 
 
+def sections(shapes: Sequence[tuple[int, ...]], widths: Sequence[int]) -> dict[int, int]:
+    """The bytes of the fields of each width, in the order in which they are packed."""
+    return {
+        bits: packed_size(sum(math.prod(shapes[i]) for i in members), bits)
+        for bits, members in _by_width(shapes, widths).items()
+    }
+
+
+def window_starts(shapes: Sequence[tuple[int, ...]], widths: Sequence[int]) -> np.ndarray:
+    """For each field, the run and the byte of its first code. Its index may exceed int32."""
+    starts, sizes = np.zeros((len(shapes), 2), np.int32), sections(shapes, widths)
+    for bits, members in _by_width(shapes, widths).items():
+        before = 0
+        for i in members:
+            starts[i] = divmod(before, sizes[bits] // bits)
+            before += math.prod(shapes[i])
+    return starts
+
+
+def unpack_window(planes: jax.Array, start: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """One field of each row, from the [rows, bits, bytes] section of its width."""
+    rows, bits, length = planes.shape
+    runs, places = jnp.divmod(start[1] + jnp.arange(math.prod(shape), dtype=jnp.int32), length)
+    runs, dtype = (start[0] + runs).astype(jnp.uint8)[None], narrowest(bits)
+    taken = (planes.at[:, b, places].get(mode="promise_in_bounds") for b in range(bits))
+    shifted = (((plane >> runs) & 1).astype(dtype) << b for b, plane in enumerate(taken))
+    return functools.reduce(operator.or_, shifted).reshape(rows, *shape)
+
+
 def pack_fields(fields: Sequence[jax.Array], widths: Sequence[int]) -> jax.Array:
-    """One byte string for many uint32 arrays. Those of equal width are packed together."""
+    """One byte string for many unsigned arrays. Those of equal width are packed together."""
     parts = [
         pack(_xla.unfused(jnp.hstack([fields[i].reshape(1, -1) for i in members])), bits)[0]
         for bits, members in _by_width([field.shape for field in fields], widths).items()
@@ -74,7 +111,7 @@ def unpack_fields(
     """The inverse of `pack_fields` for each row of `packed`, keeping the row axis."""
     groups = _by_width(shapes, widths)
     sizes = {bits: [math.prod(shapes[i]) for i in members] for bits, members in groups.items()}
-    parts = split(packed, [packed_size(sum(sizes[bits]), bits) for bits in groups])
+    parts = split(packed, list(sections(shapes, widths).values()))
     fields: dict[int, jax.Array] = {}
     for (bits, members), part in zip(groups.items(), parts, strict=True):
         codes = _xla.unfused(unpack(part, bits, sum(sizes[bits])))

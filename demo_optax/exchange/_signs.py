@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax._compiler import _xla
+from demo_optax._base._types import Leaves
 from demo_optax._layout import _stacks
-from demo_optax._layout._shards import Layout, Split
-from demo_optax.compression import bases, coefficients, packing, quantize
+from demo_optax._layout._shards import DimAxes, Layout, Split
+from demo_optax.compression import packing, quantize, strips
 from demo_optax.compression.coefficients import Code
 from demo_optax.compression.matrices import View
 from demo_optax.compression.tiling import Tiling, choose
-from demo_optax.exchange.protocol import Exchange, Leaves, Payload, Round
+from demo_optax.exchange.protocol import Exchange, Payload, Round
 
 SIDE = 64
 # A vector has few entries and no structure for the DCT, so it sends this many times the share.
@@ -25,16 +25,16 @@ _VECTOR_SHARE = 8
 
 
 class _Format(NamedTuple):
-    """How a stack of leaves is sent. No tile or scale spans two of its matrices."""
+    """How a stack of leaves is sent. No tile or scale spans two of its matrices.
+
+    `stored` has the mesh axes along which a site has split its matrices, rows and columns.
+    """
 
     split: Split
     view: View
     tiling: Tiling
     code: Code
-
-    @property
-    def basis(self) -> bases.Basis:
-        return [bases.dct(side) for side in self.tiling.sides] if self.view.rows else None
+    stored: DimAxes = ()
 
     @property
     def fields(self) -> list[tuple[tuple[int, int], int]]:
@@ -44,17 +44,17 @@ class _Format(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class MatrixSigns(Exchange):
+class SignCodes(Exchange):
     """Each group of `SIDE²/top_k` coefficients sends its largest, as an index and a sign.
 
     Each matrix has one scale, the mean magnitude of what it sends. A view with no rows is a vector.
+    The payload is a list with those three fields for each stack of leaves.
     """
 
     top_k: int
     views: tuple[View, ...]
 
     moves = ("gather",)
-    stored_as = ("MatrixSigns", ())
 
     def _format(self, split: Split, view: View) -> _Format:
         shape, whole = view.shape(split.shard_shape), view.shape(split.shape)
@@ -65,20 +65,25 @@ class MatrixSigns(Exchange):
         else:
             tiling = Tiling(shape, (1, 1, min(SIDE, shape[2])), ())
             group = -(-group // _VECTOR_SHARE)
-        return _Format(
-            split, view, tiling, Code(tiling.entries, -(-tiling.entries // group), 1, True)
-        )
+        code = Code(tiling.entries, -(-tiling.entries // group), 1, True)
+        return _Format(split, view, tiling, code)
 
-    def _formats(self, layout: Layout) -> dict[tuple[int, ...], _Format]:
+    def formats(self, layout: Layout) -> dict[tuple[int, ...], _Format]:
         """By the positions of each stack's leaves. Empty ones send nothing."""
-        stacks = _stacks.group(layout, self.views)
-        return {
-            stack.members: self._format(stack, self.views[stack.members[0]].stacked())
-            for stack in stacks
-            if math.prod(stack.shape)
-        }
+        found = {}
+        for stack in _stacks.group(layout, self.views):
+            if not math.prod(stack.shape):
+                continue
+            first, view = stack.members[0], self.views[stack.members[0]]
+            form = self._format(stack, view.stacked())
+            if layout.stored and math.prod(stack.leaf.shape) > _stacks.SMALL:
+                axes = layout.stored[first]
+                stored = (sum((axes[d] for d in dims), ()) for dims in dataclasses.astuple(view))
+                form = form._replace(stored=tuple(stored))
+            found[stack.members] = form
+        return found
 
-    def for_leaves(self, positions: Sequence[int]) -> "MatrixSigns":
+    def for_leaves(self, positions: Sequence[int]) -> "SignCodes":
         return dataclasses.replace(self, views=tuple(self.views[i] for i in positions))
 
     def tile_shape(self, position: int, split: Split) -> tuple[int, ...]:
@@ -86,65 +91,80 @@ class MatrixSigns(Exchange):
         tile = self._format(split, view).tiling.tile
         return tile[1:] if view.rows else tile[2:]
 
-    def payload_bytes(self, layout: Layout) -> int:
-        fields = [field for form in self._formats(layout).values() for field in form.fields]
-        return sum(-(-math.prod(shape) * bits // 8) for shape, bits in fields)
-
     def init(self, params: Leaves, layout: Layout) -> optax.EmptyState:
         return optax.EmptyState()
 
     def send(
         self, tree: Leaves, state: optax.EmptyState, layout: Layout, round: Round
     ) -> tuple[Payload, optax.EmptyState]:
-        fields, widths = [], []
-        for members, form in self._formats(layout).items():
-            indices, values = _choose(_stacks.join([tree[i] for i in members]), form)
-            sizes = jnp.abs(values).reshape(form.tiling.shape[0], -1).mean(axis=1, keepdims=True)
+        fields = []
+        for members, form in self.formats(layout).items():
+            indices, signs, sizes = _choose(_stacks.join([tree[i] for i in members]), form)
             shards = math.prod(form.split.pieces[dim] for dim in form.view.within)
             scales, _ = quantize.encode(form.split.total(sizes, form.view.within) / shards, 16)
-            fields += [indices, (values >= 0).astype(jnp.uint32), scales]
-            widths += [bits for _, bits in form.fields]
-        return packing.pack_fields(fields, widths), state
-
-    def _unpack(
-        self, inbox: jax.Array, layout: Layout
-    ) -> list[tuple[tuple[int, ...], _Format, Leaves]]:
-        """Each stack's members and format, and its indices, signs and scales."""
-        formats = self._formats(layout)
-        described = [field for form in formats.values() for field in form.fields]
-        fields = packing.unpack_fields(inbox, [s for s, _ in described], [b for _, b in described])
-        return [(*item, fields[3 * i : 3 * i + 3]) for i, item in enumerate(formats.items())]
-
-    def payload_norm(self, payload: jax.Array, layout: Layout) -> jax.Array:
-        """Of a payload's coefficients, from its scales alone."""
-        squares = [
-            jnp.mean(quantize.decode(scales, scales, 16) ** 2) * signs.size
-            for *_, (_, signs, scales) in self._unpack(payload[None], layout)
-        ]
-        return jnp.sqrt(sum(squares, jnp.float32(0)))
+            fields += [indices, signs, scales]
+        return fields, state
 
     def receive(
         self, inbox: Payload, state: optax.EmptyState, layout: Layout, round: Round
     ) -> tuple[Leaves, optax.EmptyState]:
         means: dict[int, jax.Array] = {}
-        for members, form, fields in self._unpack(inbox, layout):
-            mean = _mean(*fields, round.weights, form)
+        for i, (members, form) in enumerate(self.formats(layout).items()):
+            mean = _mean(*inbox[3 * i : 3 * i + 3], round.weights, form)
             means.update(zip(members, _stacks.unstack(mean), strict=True))
         shapes = enumerate(split.shard_shape for split in layout.splits)
         return [means[i] if i in means else jnp.zeros(s, jnp.float32) for i, s in shapes], state
 
 
+class MatrixSigns(SignCodes):
+    """The same, with all fields packed into one string of bytes."""
+
+    stored_as = ("MatrixSigns", ())
+
+    def _fields(self, layout: Layout) -> tuple[list[tuple[int, int]], list[int]]:
+        """Their shapes, and their bits."""
+        fields = [field for form in self.formats(layout).values() for field in form.fields]
+        return [shape for shape, _ in fields], [bits for _, bits in fields]
+
+    def payload_bytes(self, layout: Layout) -> int:
+        return sum(packing.sections(*self._fields(layout)).values())
+
+    def send(
+        self, tree: Leaves, state: optax.EmptyState, layout: Layout, round: Round
+    ) -> tuple[jax.Array, optax.EmptyState]:
+        fields, state = super().send(tree, state, layout, round)
+        return packing.pack_fields(fields, self._fields(layout)[1]), state
+
+    def receive(
+        self, inbox: jax.Array, state: optax.EmptyState, layout: Layout, round: Round
+    ) -> tuple[Leaves, optax.EmptyState]:
+        fields = packing.unpack_fields(inbox, *self._fields(layout))
+        return super().receive(fields, state, layout, round)
+
+    def payload_norm(self, payload: jax.Array, layout: Layout) -> jax.Array:
+        """Of its coefficients, from its scales alone."""
+        shapes, widths = self._fields(layout)
+        scales = packing.unpack_fields(payload[None], shapes, widths)[2::3]
+        squares = [
+            jnp.mean(quantize.decode(x, x, 16) ** 2) * float(math.prod(kept))
+            for x, kept in zip(scales, shapes[::3], strict=True)
+        ]
+        return jnp.sqrt(sum(squares, jnp.float32(0)))
+
+
 @functools.partial(jax.jit, static_argnums=1)
-def _choose(stack: jax.Array, form: _Format) -> tuple[jax.Array, jax.Array]:
-    tiles = form.tiling.split(form.view.matrices(stack))
-    return form.code.choose(bases.forward(tiles, form.basis))
+def _choose(stack: jax.Array, form: _Format) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each tile's indices and signs, and each matrix's mean magnitude."""
+    indices, values = strips.choose(form.view.matrices(stack), form.tiling, form.code, form.stored)
+    signs, sizes = (values >= 0).astype(jnp.uint8), jnp.abs(values).mean(axis=(1, 2, 3))
+    return indices.reshape(-1, form.code.k), signs.reshape(-1, form.code.k), sizes[:, None]
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def _mean(
     indices: jax.Array, signs: jax.Array, scales: jax.Array, weights: jax.Array, form: _Format
 ) -> jax.Array:
-    values = quantize.decode(signs.reshape(*scales.shape[:2], -1), scales, 1).reshape(signs.shape)
-    indices, values = _xla.unfused((form.code.indices(indices), values))
-    mean = coefficients.mean(indices, values, weights, form.basis, form.tiling)
+    by_tile = (len(weights), *form.tiling.grid, form.code.k)
+    codes = (indices.reshape(by_tile), signs.reshape(by_tile), scales.astype(jnp.uint32)[..., 0])
+    mean = strips.mean(*codes, weights, form.tiling, form.code, form.stored)
     return form.view.leaf(mean, form.split.shard_shape)

@@ -1,5 +1,6 @@
 """DeMo on local steps: Muon inside, signs of DCT coefficients between, and momentum outside."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,123 +8,29 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from demo_optax._base import _checks, _notes, _trees
-from demo_optax._base._types import PyTree, Scalar, TreeOption
-from demo_optax._layout import _labels
+from demo_optax._base import _checks, _notes
+from demo_optax._base._types import TreeOption
 from demo_optax._layout._labels import Labels
-from demo_optax.compression import matrices
-from demo_optax.compression.matrices import View
-from demo_optax.exchange._signs import MatrixSigns
-from demo_optax.optimizers import _architecture, _finish, _muon, local_steps
+from demo_optax._layout._shards import Layout
+from demo_optax.exchange._signs import MatrixSigns, SignCodes
+from demo_optax.optimizers import _architecture, _finish, _local_rules, local_steps
 from demo_optax.optimizers._architecture import Part
+from demo_optax.rounds import equations
 from demo_optax.rounds.equations import Recipe
 from demo_optax.rounds.timing import Timing
 
-# Norms and biases take smaller steps than matrices, inside and outside.
-_VECTOR_RATE, _VECTOR_GAIN = 0.3, 0.5
-# What is far smaller than usual is not scaled up, so that an unused matrix comes to rest.
-_LARGEST_BOOST = 1e3
-_ROW_DECAY, _TINY = 0.99, 1e-16
+# Released states were pickled with this name.
+_Moments = _local_rules.Moments
 
 
-def _nesterov(decay: Scalar) -> optax.GradientTransformation:
-    unused = isinstance(decay, int | float) and decay == 0
-    return optax.identity() if unused else optax.trace(decay, nesterov=True)
+class _Kind(NamedTuple):
+    part: Part
+    decays: bool
 
 
-def _rescaled(x: jax.Array, view: View, rms: Scalar, floor: Scalar) -> jax.Array:
-    size = jnp.maximum(view.rms(x), floor)
-    return x * (rms / jnp.where(size > 0, size, 1))
-
-
-class _Moments(NamedTuple):
-    """A worker's momentum, and each row's mean square gradient for the embeddings, by position."""
-
-    momentum: optax.OptState
-    row_squares: dict[str, jax.Array]
-
-
-def _inner(
-    rate: optax.ScalarOrSchedule, beta: Scalar, parts: Sequence[Part], labels: Labels
-) -> optax.GradientTransformationExtraArgs:
-    """Steps with an RMS of the rate, along the Nesterov momentum, as each leaf's rule shapes it."""
-    momentum = _nesterov(beta)
-
-    def row_squares(tree: PyTree) -> dict[str, jax.Array]:
-        return {
-            str(i): jnp.mean(x**2, part.view.columns, keepdims=True)
-            for i, (x, part) in enumerate(zip(jax.tree.leaves(tree), parts, strict=True))
-            if part.rule == "rows"
-        }
-
-    def init(params: optax.Params) -> _Moments:
-        moments = _Moments(momentum.init(params), optax.tree.zeros_like(row_squares(params)))
-        return _labels.attach(moments, labels)
-
-    def update(
-        grads: optax.Updates,
-        state: _Moments,
-        params: optax.Params,
-        *,
-        run_step: jax.Array,
-        **_: object,
-    ) -> tuple[optax.Updates, _Moments]:
-        ahead, trace = momentum.update(grads, state.momentum)
-        squares = optax.tree.update_moment(row_squares(grads), state.row_squares, _ROW_DECAY, 1)
-        leaves = jax.tree.leaves(ahead)
-        for i, square in squares.items():
-            leaves[int(i)] *= lax.rsqrt(square + _TINY**2)
-        ahead = _trees.refill(ahead, leaves)
-        size = _finish.current(rate, run_step)
-
-        def step(x: jax.Array, view: View, rule: str) -> jax.Array:
-            if rule != "muon":
-                return _rescaled(x, view, -size * (1 if view.rows else _VECTOR_RATE), _TINY)
-            usual = 1 / math.sqrt(max(view.shape(x.shape)[1:]))
-            return _rescaled(matrices.orthogonalize(x, view), view, -size, usual / _LARGEST_BOOST)
-
-        views, rules = [part.view for part in parts], [part.rule for part in parts]
-        state = state._replace(momentum=trace, row_squares=squares)
-        return _muon.map_matrices(step, ahead, views, rules), state
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _outer(
-    rate: optax.ScalarOrSchedule,
-    every: int,
-    gain: Scalar,
-    beta: Scalar,
-    weight_decay: optax.ScalarOrSchedule,
-    mask: TreeOption,
-    views: Sequence[View],
-) -> optax.GradientTransformationExtraArgs:
-    """Each matrix's mean at an RMS of gain·√every times the rate, with momentum and decay."""
-    momentum = _nesterov(beta)
-
-    def update(
-        grads: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params,
-        *,
-        run_step: jax.Array,
-        **_: object,
-    ) -> tuple[optax.Updates, optax.OptState]:
-        size, strength = (_finish.current(x, run_step) for x in (rate, weight_decay))
-        target = gain * math.sqrt(every) * size
-
-        def rescale(x: jax.Array, view: View) -> jax.Array:
-            rms = target * (1 if view.rows else _VECTOR_GAIN)
-            return _rescaled(x, view, -rms, target / _LARGEST_BOOST)
-
-        step, state = momentum.update(_muon.map_matrices(rescale, grads, views), state)
-        # The decay of `every` steps at once, which cannot overshoot however long a round is.
-        shrink = jnp.expm1(-every * size * strength)
-        return _finish.add_decay(step, params, shrink, mask), state
-
-    return optax.GradientTransformationExtraArgs(momentum.init, update)
+def _facts(part: Part, leaf: jax.Array) -> _notes.Facts:
+    return {"rule": part.rule, "matrices": part.view.shape(jnp.shape(leaf))}
 
 
 def local_demo(
@@ -141,6 +48,8 @@ def local_demo(
     outer_gain: jax.typing.ArrayLike | None = None,
     lookahead: jax.typing.ArrayLike = 0.3,
     decay: jax.typing.ArrayLike | None = None,
+    state_dtype: jax.typing.DTypeLike = "float32",
+    fast_muon: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """DeMo with local steps. Its defaults upload 1,000× less than bfloat16 gradients.
 
@@ -180,6 +89,10 @@ def local_demo(
         lookahead: The share of its progress that a worker differentiates at, in [0, 1].
         decay: What the progress is multiplied by in each step, in [0, 1]. By default
             `1 − 0.05/√every`.
+        state_dtype: That of a worker's own momentum and progress: float32, or bfloat16, which is
+            rounded at random so that no small step is lost. What is shared stays in float32.
+        fast_muon: Whether to orthogonalise each half of a matrix alone, and in bfloat16 on an
+            accelerator. That takes under half the time, and trains about as well.
 
     Returns:
         An `optax.GradientTransformationExtraArgs`.
@@ -208,18 +121,28 @@ def local_demo(
     _checks.number("outer_gain", outer_gain, 0)
     decay = 1 - 0.05 / math.sqrt(every) if decay is None else decay
     local_steps.check(every, delay, lookahead, decay)
+    _checks.dtype("state_dtype", state_dtype, ("float32", "bfloat16"))
+    _checks.choice("fast_muon", fast_muon, (False, True))
     _architecture.is_auto(muon_weight_dimension_numbers)
 
-    def recipe(params: optax.Params, labels: Labels = ()) -> Recipe:
-        labels = _architecture.labels_of(params, labels)
-        parts = _architecture.read(params, muon_weight_dimension_numbers, labels)
-        _notes.add(params, lambda: ({"rule": part.rule} for part in parts))
-        inner, views = _inner(learning_rate, momentum, parts, labels), [part.view for part in parts]
-        outer = _outer(
-            learning_rate, every, outer_gain, outer_momentum, weight_decay, weight_decay_mask, views
+    def for_leaves(kinds: Sequence[_Kind], labels: Labels = ()) -> Recipe:
+        parts, views = [kind.part for kind in kinds], tuple(kind.part.view for kind in kinds)
+        decaying = [kind.decays for kind in kinds]
+        inner = _local_rules.inner(learning_rate, momentum, parts, labels, state_dtype, fast_muon)
+        outer = _local_rules.outer(
+            learning_rate, every, outer_gain, outer_momentum, weight_decay, decaying, views
         )
-        exchange = MatrixSigns(top_k, tuple(views))
-        decaying = _finish.decaying(params, weight_decay_mask)
+        exchange = MatrixSigns(top_k, views)
+
+        def in_parts(layout: Layout) -> list[equations.Part]:
+            found = []
+            for positions, form in exchange.formats(layout).items():
+                own = tuple(kinds[i] for i in positions)
+                codes = SignCodes(top_k, tuple(views[i] for i in positions))
+                recipe = dataclasses.replace(for_leaves(own), exchange=codes)
+                found.append(equations.Part(positions, own, recipe, form.fields))
+            return found
+
         # A store holds these under these names. Leave a new one out while it has its default.
         settings = {
             "top_k": top_k,
@@ -231,7 +154,24 @@ def local_demo(
             "weight_decay_mask": "".join("1" if decays else "0" for decays in decaying),
             "muon_weight_dimension_numbers": " ".join(f"{v.rows}{v.columns}" for v in views),
         }
-        timing = Timing(every, delay * every)
-        return Recipe(inner, outer, exchange, timing, lookahead, decay, axis_name, settings)
+        return Recipe(
+            inner=inner,
+            outer=outer,
+            exchange=exchange,
+            timing=Timing(every, delay * every),
+            lookahead=lookahead,
+            decay=decay,
+            axis_name=axis_name,
+            settings=settings,
+            progress_dtype=state_dtype,
+            parts=in_parts,
+        )
+
+    def recipe(params: optax.Params, labels: Labels = ()) -> Recipe:
+        labels = _architecture.labels_of(params, labels)
+        parts = _architecture.read(params, muon_weight_dimension_numbers, labels)
+        _notes.add(params, lambda: map(_facts, parts, jax.tree.leaves(params)))
+        decaying = map(bool, _finish.decaying(params, weight_decay_mask))
+        return for_leaves(list(map(_Kind, parts, decaying)), labels)
 
     return local_steps.LocalSteps.of(recipe)

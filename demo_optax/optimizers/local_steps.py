@@ -54,7 +54,7 @@ class LocalStepsState(NamedTuple):
 
 @hooks.offset.register(LocalStepsState)
 def _offset(state: LocalStepsState) -> optax.Updates:
-    return optax.tree.scale(state.lookahead, state.progress)
+    return optax.tree.scale(state.lookahead, _trees.float32(state.progress))
 
 
 @hooks.metrics.register(LocalStepsState)

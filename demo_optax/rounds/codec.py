@@ -30,6 +30,11 @@ def gathers(exchange: Exchange) -> bool:
     return exchange.moves[0] == "gather"
 
 
+def padded_senders(count: int) -> int:
+    """The rows of a site's inbox: a power of two, so that sites come and go without a compile."""
+    return max(4, 1 << (count - 1).bit_length())
+
+
 def of_device(payload: Payload) -> PerDevice:
     """One device's payload or inbox, as its row of the worker's."""
     return PerDevice(jax.tree.map(lambda x: x[None], payload))
@@ -50,6 +55,10 @@ def payload_shapes(exchange: Exchange, layout: Layout) -> Payload:
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         _, shapes = jax.make_jaxpr(send, axis_env=layout.inner_axes, return_shape=True)()
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
+
+
+def payload_bytes(exchange: Exchange, layout: Layout) -> int:
+    return _trees.size_in_bytes(payload_shapes(exchange, layout))
 
 
 @dataclasses.dataclass(frozen=True)

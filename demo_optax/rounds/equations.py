@@ -9,7 +9,7 @@ A payload leaves p only when it has landed. So one that is late or left out lose
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,10 +18,28 @@ import optax
 
 from demo_optax._base import _axis, _trees
 from demo_optax._base._types import ExtraArgs, Scalar
+from demo_optax._layout._shards import Layout
 from demo_optax._layout._specs import PerDevice
+from demo_optax.compression import packing, rounding
 from demo_optax.exchange.protocol import Exchange
 from demo_optax.rounds.codec import Codec
 from demo_optax.rounds.timing import Timing
+
+
+class Part(NamedTuple):
+    """Some leaves whose round can be run by itself, so that a large model is never held twice.
+
+    Attributes:
+        positions: Those of the leaves.
+        kind: Parts of one kind and shape have the same program.
+        recipe: Its payload is a list of fields. Its outer state has one array a leaf, or none.
+        fields: Packed in the order of the parts, they are the whole model's payload.
+    """
+
+    positions: tuple[int, ...]
+    kind: Hashable
+    recipe: "Recipe"
+    fields: Sequence[packing.Field]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +54,8 @@ class Recipe:
     decay: Scalar
     axis_name: _axis.AxisName
     settings: Mapping[str, object] | None = None
+    progress_dtype: jax.typing.DTypeLike = "float32"
+    parts: Callable[[Layout], list[Part]] | None = None
 
 
 class Shared(NamedTuple):
@@ -69,12 +89,14 @@ class Own(NamedTuple):
 def start(recipe: Recipe, weights: optax.Params) -> tuple[Shared, Own]:
     shared = Shared(weights, recipe.outer.init(weights), jnp.zeros((), jnp.int32))
     lookahead = jnp.array(recipe.lookahead, jnp.float32)
-    return shared, Own(optax.tree.zeros_like(weights), recipe.inner.init(weights), lookahead)
+    return shared, Own(
+        optax.tree.zeros_like(weights, recipe.progress_dtype), recipe.inner.init(weights), lookahead
+    )
 
 
 def own_weights(own: Own, shared: Shared) -> optax.Params:
     """x + lookahead·p"""
-    return optax.tree.add_scale(shared.weights, own.lookahead, own.progress)
+    return optax.tree.add_scale(shared.weights, own.lookahead, _trees.float32(own.progress))
 
 
 def step(
@@ -84,13 +106,13 @@ def step(
     extra = {"run_step": now, **extra}
     grads, weights = _trees.float32(grads), own_weights(own, shared)
     update, inner = recipe.inner.update(grads, own.inner, weights, **extra)
-    progress = optax.tree.add_scale(update, recipe.decay, own.progress)
-    return own._replace(progress=_trees.float32(progress), inner=inner)
+    progress = optax.tree.add_scale(update, recipe.decay, _trees.float32(own.progress))
+    return own._replace(progress=rounding.store(progress, own.progress, now), inner=inner)
 
 
 def encode(codec: Codec, own: Own) -> PerDevice:
     """q = compress(p)"""
-    return codec.encode(jax.tree.leaves(own.progress))
+    return codec.encode(jax.tree.leaves(_trees.float32(own.progress)))
 
 
 def land(
@@ -113,8 +135,9 @@ def settle(recipe: Recipe, codec: Codec, own: Own, payload: PerDevice, age: Scal
     """p ← p − decay^age·q, if q counted. It has stayed in p for `age` steps, and decayed there."""
     share, counted = recipe.decay**age, codec.own_weight > 0
     sent = _trees.refill(own.progress, codec.decode(payload))
-    left = jax.tree.map(lambda p, q: jnp.where(counted, p - share * q, p), own.progress, sent)
-    return own._replace(progress=left)
+    progress = _trees.float32(own.progress)
+    left = jax.tree.map(lambda p, q: jnp.where(counted, p - share * q, p), progress, sent)
+    return own._replace(progress=rounding.store(left, own.progress, codec.number))
 
 
 def contributors(weights: jax.Array) -> jax.Array:

@@ -7,7 +7,8 @@ if not all(map(importlib.util.find_spec, ("obstore", "msgspec"))):
         "demo_optax.sites needs obstore and msgspec. Install the extra `sites`."
     )
 
-from demo_optax.sites._site import Site, join, load
+from demo_optax.sites._load import load
+from demo_optax.sites._site import Site, join
 from demo_optax.sites._tx import SiteState
 
 __all__ = ["join", "Site", "load", "SiteState"]

@@ -6,75 +6,95 @@ import jax
 import numpy as np
 import optax
 
-from demo_optax._base import _host, _trees
-from demo_optax.sites import _format, _programs, _tx
-from demo_optax.sites._programs import Programs
+from demo_optax._base import _host
+from demo_optax._base._types import PyTree
+from demo_optax.rounds.equations import Shared
+from demo_optax.sites import _check, _format, _tx
 from demo_optax.sites._tx import SiteState
+from demo_optax.sites._whole import Whole
 
-_COUNTERS = ("run", "round", "steps", "applied")
+_COUNTERS = ("run", "round", "steps", "applied", "contributors")
 
 
-class JaxLearner:
-    """A state while `sync` works on it. No array of the one that it was made from changes."""
+class JaxReader:
+    """What is shared, which is all that one needs to follow a run."""
 
-    def __init__(self, programs: Programs, state: SiteState) -> None:
-        self.programs, self._given = programs, state
-        self.own, self.shared = _tx.views(state)
-        self.run, self.round, self.steps, self.applied, self._contributors = (
-            int(_host.fetch(getattr(state, name))) for name in (*_COUNTERS, "contributors")
+    def __init__(self, programs: Whole, shared: Shared) -> None:
+        self.programs, self.shared = programs, shared
+        self.applied = self.contributors = 0
+
+    def land(self, payloads: list[bytes], weights: list[int]) -> None:
+        self.shared = self.programs.land(self.shared, self.applied, payloads, weights)
+        self.contributors = len(payloads)
+
+    def shared_leaves(self) -> Iterator[memoryview]:
+        return (_bytes_of(_host.fetch(leaf)) for leaf in jax.tree.leaves(self.shared))
+
+    def load(self, mend: Callable[[int, memoryview], bool]) -> None:
+        """One leaf at a time passes through the host."""
+        leaves, structure = jax.tree.flatten(self.shared)
+        for i, leaf in enumerate(leaves):
+            value = np.require(_host.fetch(leaf), requirements=["C", "W"])
+            if mend(i, _bytes_of(value)):
+                leaves[i] = _host.place(value, leaf)
+                # At once, since the next leaf may turn out to be gone.
+                self.shared = jax.tree.unflatten(structure, leaves)
+                if self.programs.donate:
+                    leaf.delete()
+
+
+class JaxLearner(JaxReader):
+    """A state while `sync` works on it. Unless the programs donate, none of its arrays changes."""
+
+    def __init__(self, programs: Whole, state: SiteState) -> None:
+        self.own, shared = _tx.views(state)
+        super().__init__(programs, shared)
+        self.recipe, self._given = programs.traced.recipe, state
+        self.run, self.round, self.steps, self.applied, self.contributors = (
+            int(_host.fetch(getattr(state, name))) for name in _COUNTERS
         )
         self.outbox: bytes | None = None
-        if programs.recipe.timing.overlap:
+        if self.recipe.timing.overlap:
             outbox = _host.fetch(state.outbox).tobytes()
             self.outbox = outbox if _format.Header.read(outbox).steps else None
-        self._checked: tuple[optax.Params, tuple[float, ...]] = (None, ())
+        self._checked: tuple[Shared | None, tuple[float, ...]] = (None, ())
 
     def state(self) -> SiteState:
         values = {name: np.array(getattr(self, name)) for name in _COUNTERS}
-        values["contributors"] = np.array(self._contributors)
         values["outbox"] = np.frombuffer(self.outbox or bytes(self._given.outbox.size), np.uint8)
         placed = {name: _host.place(x, getattr(self._given, name)) for name, x in values.items()}
         return _tx.with_views(self._given, self.own, self.shared)._replace(**placed)
 
     def check(self) -> tuple[float, ...]:
-        if self._checked[0] is not self.shared.weights:
-            values = self.programs.run(_programs.check, None, self.shared.weights)
-            self._checked = self.shared.weights, tuple(values.tolist())
+        if self._checked[0] is not self.shared:
+            self._checked = self.shared, _check.of(self.shared.weights, self.programs.runner)
         return self._checked[1]
 
     def encode(self) -> bytes:
-        own, number = self.own._replace(inner=None), np.int32(self.round)
-        payload = self.programs.run(self.programs.encode, None, own, number)
-        return b"".join(x.tobytes() for x in jax.tree.leaves(payload))
-
-    def land(self, payloads: list[bytes], weights: list[int]) -> None:
-        programs, number = self.programs, np.int32(self.applied)
-        inbox = programs.inbox(payloads, weights)
-        self.shared = programs.run(programs.land, self.shared, self.shared, number, *inbox)
-        self._contributors = len(payloads)
+        return self.programs.encode(self.own.progress, self.round)
 
     def settle(self, payload: bytes) -> None:
-        programs, own = self.programs, self.own._replace(inner=None)
-        age = np.float32(programs.recipe.timing.age(self.steps))
-        sent = (programs.arrays(payload), np.int32(self.applied), age)
-        progress = programs.run(programs.settle, own.progress, own, *sent)
+        age = self.recipe.timing.age(self.steps)
+        progress = self.programs.settle(self.own.progress, self.applied, payload, age)
         self.own = self.own._replace(progress=progress)
 
     def forget(self, everything: bool) -> None:
-        own, run = self.own, self.programs.run
+        run, own = self.programs.runner.run, self.own
         own = own._replace(progress=run(optax.tree.zeros_like, own.progress, own.progress))
         if everything:
-            own = own._replace(inner=run(self.programs.fresh_inner, own.inner, self.shared.weights))
+            own = own._replace(inner=run(self.recipe.inner.init, own.inner, self.shared.weights))
+        if self.programs.donate:
+            use_up(self.own, keep=(own, self.shared))
         self.own = own
 
-    def shared_leaves(self) -> Iterator[bytes]:
-        return (_host.fetch(leaf).tobytes() for leaf in jax.tree.leaves(self.shared))
 
-    def load(self, read: Callable[[int, bytes], bytes | None]) -> None:
-        leaves = jax.tree.leaves(self.shared)
-        for i, own in enumerate(self.shared_leaves()):
-            if (data := read(i, own)) is not None:
-                like = _trees.key_data(leaves[i])
-                value = np.frombuffer(data, like.dtype).reshape(like.shape)
-                leaves[i] = _host.place(value, leaves[i])
-        self.shared = _trees.refill(self.shared, leaves)
+def use_up(tree: PyTree, keep: PyTree) -> None:
+    """Frees the arrays that the caller has given up, but may still refer to."""
+    kept = set(map(id, jax.tree.leaves(keep)))
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array) and id(leaf) not in kept and not leaf.is_deleted():
+            leaf.delete()
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -8,15 +8,14 @@ import concurrent.futures
 import functools
 import math
 import secrets
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from demo_optax.sites import _format, _ledger, _snapshots
+from demo_optax.sites._follower import Follower, Lead, Reader, land
 from demo_optax.sites._format import Header, Manifest, Name, Run
 from demo_optax.sites._ledger import Gone, Ledger, Sealed, Terms
 from demo_optax.sites._store import Store, log
-
-T = TypeVar("T")
 
 # Mixed hardware rounds differently, so the shared weights agree only this far.
 _TOLERANCE = 1e-4
@@ -24,106 +23,25 @@ _TOLERANCE = 1e-4
 _SLOWER, _LATE = 1.1, 0.05
 
 
-class Lead(Protocol):
-    """Calls a function in the site's first process, and gives all of them the result."""
-
-    def __call__(self, fn: Callable[[], T]) -> T: ...
-
-
-class Learner(Protocol):
+class Learner(Reader, Protocol):
     """A site's copy of the run.
 
     Attributes:
         run: The run's id, or 0 before it has joined one.
         round: The round that it is computing.
-        applied: How many rounds its shared weights hold.
         steps: Its steps in this round.
         outbox: Its payload for round `applied`, if it has offered one.
     """
 
     run: int
     round: int
-    applied: int
     steps: int
     outbox: bytes | None
 
     def check(self) -> tuple[float, ...]: ...
     def encode(self) -> bytes: ...
-    def land(self, payloads: list[bytes], weights: list[int]) -> None: ...
     def settle(self, payload: bytes) -> None: ...
     def forget(self, everything: bool) -> None: ...
-    def shared_leaves(self) -> Iterator[bytes]: ...
-    def load(self, read: Callable[[int, bytes], bytes | None]) -> None: ...
-
-
-class Follower:
-    """Brings a learner to a round, by snapshots and manifests alone."""
-
-    def __init__(self, store: Store, run: Run, payload_bytes: int, lead: Lead) -> None:
-        self.store, self.run, self.payload_bytes, self.lead = store, run, payload_bytes, lead
-
-    def sealed(self, known: int) -> int:
-        def count() -> int:
-            self.store.wait_until_there()
-            return _ledger.count_sealed(self.store, known)
-
-        return self.lead(count)
-
-    def reach(self, learner: Learner, target: Callable[[], int], reload: bool) -> set[Name] | None:
-        """Applies rounds until `target()` are. Returns who sent others than the learner's own.
-
-        That is None if a snapshot has skipped rounds, since anyone may have.
-        """
-        tried: set[int] = set()
-        problems: list[str] = []
-        start, senders, skipped = learner.applied, set[Name](), False
-        while True:
-            wanted = target()
-            try:
-                if reload:
-                    kept = self.lead(lambda: _snapshots.numbers(self.store))
-                    if not (usable := [k for k in kept if k <= wanted and k not in tried]):
-                        if target() > wanted:
-                            continue
-                        raise ValueError(
-                            f"The store cannot be replayed to round {wanted}: {problems[0]}. Put "
-                            "that object back, or join again once a site has written a snapshot."
-                        )
-                    tried.add(usable[-1])
-                    self._load(learner, usable[-1])
-                    reload, skipped = False, skipped or learner.applied > start
-                elif learner.applied >= wanted:
-                    return None if skipped else senders
-                while (number := learner.applied) < wanted:
-                    read = functools.partial(_ledger.replay, self.store, number, self.payload_bytes)
-                    sealed = self.lead(read)
-                    if not apply(learner, sealed) and number >= start:
-                        senders.update(sealed.manifest.names)
-            except Gone as problem:
-                reload = True
-                problems.append(str(problem))
-
-    def _load(self, learner: Learner, number: int) -> None:
-        index = self.lead(lambda: _snapshots.read_index(self.store, self.run, number))
-
-        def read(position: int, own: bytes) -> bytes | None:
-            return self.lead(lambda: _snapshots.read_leaf(self.store, number, index, position, own))
-
-        learner.load(read)
-        learner.applied = number
-
-
-def apply(learner: Learner, sealed: Sealed) -> bool:
-    """Moves the shared weights by a round. Returns whether the learner's own payload counted."""
-    learner.land(sealed.payloads, [entry.steps for entry in sealed.manifest.entries])
-    own = False
-    if learner.outbox is not None and learner.outbox in sealed.payloads:
-        learner.settle(learner.outbox)
-        own = True
-    if learner.outbox is not None and Header.read(learner.outbox).round <= learner.applied:
-        learner.outbox = None
-    learner.applied += 1
-    return own
 
 
 def _outvoted(own: tuple[float, ...], payloads: list[bytes]) -> bool:
@@ -231,9 +149,8 @@ class Member:
         offered = learner.outbox is not None
         stale = self.lead(functools.partial(_outvoted, learner.check(), sealed.payloads))
         self.drift = _drift(learner.check(), sealed.payloads)
-        counted = apply(learner, sealed)
-        if not counted and self.name in manifest.names:
-            self._drop_inherited(learner)
+        counted = learner.outbox in sealed.payloads
+        land(learner, sealed, functools.partial(self._account, learner))
         for name, reason in manifest.left_out.items():
             log.warning("Round %d left out the payload of %s: %s.", manifest.round, name, reason)
         if offered and self.name in manifest.left_out:
@@ -253,13 +170,17 @@ class Member:
             count = self.follower.sealed(count)
             return max(least, count - self.delay)
 
-        senders = self.follower.reach(learner, target, reload)
-        if senders is None:
+        start = learner.applied
+
+        def witness(sealed: Sealed) -> None:
+            # A reload replays rounds that the progress has been through.
+            if sealed.manifest.round >= start:
+                self._account(learner, sealed)
+
+        if self.follower.reach(learner, target, reload, witness):
             # The rounds that it skipped may hold its progress.
             learner.forget(everything=False)
             learner.outbox, self._inherited = None, False
-        elif self.name in senders:
-            self._drop_inherited(learner)
         if count:
             self.last = self.lead(lambda: _ledger.read_manifest(self.store, count - 1))
         if count <= learner.round:
@@ -270,6 +191,16 @@ class Member:
         learner.outbox = None
         self._begin(learner, count, awaited=member)
         return True
+
+    def _account(self, learner: Learner, sealed: Sealed) -> None:
+        """Takes what a round has delivered out of the progress."""
+        outbox = learner.outbox
+        if outbox is not None and outbox in sealed.payloads:
+            learner.settle(outbox)
+        elif self.name in sealed.manifest.names:
+            self._drop_inherited(learner)
+        if outbox is not None and Header.read(outbox).round <= learner.applied:
+            learner.outbox = None
 
     def _drop_inherited(self, learner: Learner) -> None:
         """An earlier life's payload has counted, and so has delivered what the checkpoint held."""

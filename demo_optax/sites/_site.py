@@ -1,9 +1,6 @@
 """Joining a run, and keeping a trainer's parameters and state in step with it."""
 
-import collections
 import functools
-import statistics
-import time
 from typing import Self
 
 import jax
@@ -11,19 +8,18 @@ import jax.numpy as jnp
 import optax
 
 from demo_optax._base import _checks, _host, _trees
+from demo_optax._base._types import Leaves
 from demo_optax._layout import _labels
 from demo_optax.rounds import equations
 from demo_optax.rounds.equations import Own, Shared
-from demo_optax.sites import _format, _settings, _snapshots, _store, _tx
-from demo_optax.sites._learner import JaxLearner
-from demo_optax.sites._ledger import Ledger
-from demo_optax.sites._member import Follower, Member
+from demo_optax.sites import _format, _learner, _parts, _runner, _settings, _store, _tx
+from demo_optax.sites._counter import Counter, Place
+from demo_optax.sites._ledger import Ledger, Terms
+from demo_optax.sites._member import Member
 from demo_optax.sites._presence import Lease
-from demo_optax.sites._programs import Programs
 from demo_optax.sites._store import Location
 from demo_optax.sites._tx import SiteState
 
-_TIMED_STEPS = 32
 # How long a site that is failing, or has nothing left to upload, tries to say that it leaves.
 _FAREWELL_SECONDS = 2.0
 
@@ -43,8 +39,9 @@ def _find(opt_state: optax.OptState) -> tuple[SiteState, SiteState]:
     return found[0], plain
 
 
-def _own_weights(own: Own, shared: Shared, like: list[jax.Array]) -> list[jax.Array]:
-    return optax.tree.cast_like(jax.tree.leaves(equations.own_weights(own, shared)), like)
+def own_weights(dtypes: list[_trees.Static], own: Own, shared: Shared) -> Leaves:
+    leaves = jax.tree.leaves(equations.own_weights(own, shared))
+    return [x.astype(dtype) for x, dtype in zip(leaves, _trees.reveal(dtypes), strict=True)]
 
 
 class Site:
@@ -54,8 +51,6 @@ class Site:
         tx: The site's optimizer, a pure optax transformation. Its updates move the trainer's
             parameters, which are this site's own weights. It may stand in chains and wrappers.
         name: The site's name.
-        step: The run's step, which schedules follow. It jumps when the site catches up, or ends a
-            round early.
     """
 
     def __init__(
@@ -67,7 +62,9 @@ class Site:
         quorum: int,
         grace: float,
         keep_pace: bool,
+        donate: bool = False,
     ) -> None:
+        _checks.choice("donate", donate, (False, True))
         _checks.size("quorum", quorum)
         _checks.number("quorum", quorum, 1, _format.MOST_SITES, "[]")
         _checks.number("grace", grace, 0, ends="()")
@@ -76,19 +73,28 @@ class Site:
                 f"name must be printable text of 1 to {_format.LONGEST_NAME} bytes, got {name!r}."
             )
         self._recipe_for = _tx.recipe_of(tx)
-        self.tx, self.name, self.step = _tx.site_tx(self._recipe_for), name, 0
+        self._splits: _tx.Splits = {}
+        self.tx, self.name = _tx.site_tx(self._recipe_for, self._splits), name
         self._quorum, self._grace, self._keep_pace = quorum, grace, keep_pace
         self._runtime, self._closed = _store.Runtime(), False
         self._lease: Lease | None = None
         self._member: Member | None = None
-        self._position: tuple[int, int] | None = None
-        self._clock, self._paces = (0, 0.0), collections.deque[float](maxlen=_TIMED_STEPS)
+        self._counter, self._donate = Counter(), donate
 
         def claim() -> None:
             objects = _store.Store(_store.connect(store, create=True), self._runtime)
             self._lease = Lease(objects, self.name, grace)
 
         _host.lead(claim)
+
+    @property
+    def step(self) -> int:
+        """The run's step at the last `sync`, which schedules follow. It waits for the device.
+
+        It jumps when the site catches up, or ends a round early.
+        """
+        place = self._counter.latest()
+        return self._terms.timing.step(place.round, place.steps) if place else 0
 
     @property
     def members(self) -> dict[str, int]:
@@ -120,8 +126,8 @@ class Site:
         """Call it before the first step and after each, in every process of the site.
 
         The first call starts the run from these weights, or catches up with it, as does a call
-        with a restored state. At the end of a round it exchanges. Otherwise it reads the state's
-        count, which waits for the step, and returns its arguments.
+        with a restored state. At the end of a round it exchanges. Otherwise it returns its
+        arguments, and does not wait for the device.
 
         Args:
             params: The trainer's parameters. Leaves that `tx` does not cover stay as they are.
@@ -133,25 +139,26 @@ class Site:
         if self._closed:
             raise ValueError("This site has left its run. Call sync inside its `with` block.")
         held, state = _find(opt_state)
-        run, round, steps = (int(_host.fetch(x)) for x in (state.run, state.round, state.steps))
-        entering = self._member is None or (run, round) != self._position
-        if not entering and steps > self._clock[0]:
-            self._paces.append((time.monotonic() - self._clock[1]) / (steps - self._clock[0]))
-        if self._member is None or entering or steps >= self._member.planned:
+        before = self._counter.read
+        place = self._counter.look(state, self._member.planned if self._member else 0)
+        if place is None:
+            return params, opt_state
+        entering = before is None or (place.run, place.round) != (before.run, before.round)
+        if self._member is None or entering or place.steps >= self._member.planned:
             with jax.set_mesh(None):
-                params, state = self._work(params, state, entering)
+                params, state = self._work(params, opt_state, entering)
             fresh = _trees.refill(held, jax.tree.leaves(state))
             opt_state = jax.tree.map(
                 lambda x: fresh if x is held else x, opt_state, is_leaf=lambda x: x is held
             )
-            run, round, steps = (int(_host.fetch(x)) for x in (state.run, state.round, state.steps))
-        self._position, self._clock = (run, round), (steps, time.monotonic())
-        self.step = self._programs.recipe.timing.step(round, steps)
+            place = Place(*(int(_host.fetch(x)) for x in (state.run, state.round, state.steps)))
+        self._counter.start_from(place)
         return params, opt_state
 
     def _work(
-        self, params: optax.Params, state: SiteState, entering: bool
+        self, params: optax.Params, opt_state: optax.OptState, entering: bool
     ) -> tuple[optax.Params, SiteState]:
+        _, state = _find(opt_state)
         leaves = {_trees.param_name(p): x for p, x in jax.tree.leaves_with_path(params)}
         covered = {_trees.param_name(p): x for p, x in jax.tree.leaves_with_path(state.shared)}
         for name, shared in covered.items():
@@ -162,24 +169,39 @@ class Site:
                 )
         state = jax.tree.map(jnp.asarray, state)
         member = self._member or self._start(state)
-        learner = JaxLearner(self._programs, state)
+        self._splits.update(_tx.splits_of(state.shared))
+        learner = _learner.JaxLearner(self._programs, state)
         if entering:
             compare = functools.partial(_settings.compare, self._settings)
             member.enter(learner, self._settings, compare)
-        # The first steps compile.
-        member.pace = statistics.median(self._paces) if len(self._paces) > 4 else 0.0
+        member.pace = self._counter.pace
         if learner.steps >= member.planned:
             member.finish_round(learner)
-        state, like = learner.state(), [jnp.asarray(leaves[name]) for name in covered]
-        weights = self._programs.run(_own_weights, like, *_tx.views(state), like)
+        state = learner.state()
+        like = [jnp.asarray(leaves[name]) for name in covered]
+        make = self._programs.runner.jitted(own_weights, like, donate=False)
+        dtypes = _trees.hide([x.dtype for x in like])
+        if self._donate:
+            state = state._replace(
+                outer=_runner.to_host(state.outer), outbox=_runner.to_host(state.outbox)
+            )
+            _learner.use_up(like, keep=(state, opt_state))
+        own, shared = _tx.views(state)
+        weights = make(dtypes, own._replace(inner=None), shared._replace(outer=None))
         leaves.update(zip(covered, weights, strict=True))
         # The clock of the next step starts when this work is done.
         return jax.block_until_ready((_trees.refill(params, leaves.values()), state))
 
     def _start(self, state: SiteState) -> Member:
         recipe, lease = self._recipe_for(state.shared, _labels.find(state.inner)), self._lease
-        self._programs = Programs(recipe, _tx.views(state)[1])
-        self._settings, terms = _settings.describe(recipe, state.shared), self._programs.terms
+        layout, shared = _tx.whole_tensors(state.shared), _tx.views(state)[1]
+        self._programs = programs = _parts.choose(recipe, layout, _runner.Runner(), self._donate)
+        self._settings = _settings.describe(recipe, state.shared)
+        sizes = (
+            _format.HEADER_BYTES + _trees.size_in_bytes(programs.shapes),
+            _trees.size_in_bytes(shared),
+        )
+        self._terms = terms = Terms(recipe.timing, *sizes, programs.norm)
         ledger = lease and Ledger(lease.store, lease.sender, terms, self._quorum, self._grace)
         self._member = Member(self.name, ledger, terms, self._keep_pace, _host.lead)
         return self._member
@@ -194,8 +216,8 @@ class Site:
 
     def _leave(self, seconds: float) -> None:
         if self._lease and not self._closed:
-            if self._member and self._position:
-                self._member.leave(self._position[1], max(seconds, _FAREWELL_SECONDS))
+            if self._member and self._counter.read:
+                self._member.leave(self._counter.read.round, max(seconds, _FAREWELL_SECONDS))
             self._runtime.wait([self._runtime.spawn(self._lease.release)], _FAREWELL_SECONDS)
         self._runtime.stop("This site has left its run.")
         self._closed = True
@@ -215,6 +237,7 @@ def join(
     quorum: int = 1,
     grace: float = 30.0,
     keep_pace: bool = True,
+    donate: bool = False,
 ) -> Site:
     """Makes this job a site of the run in a store. Every process of the job calls it.
 
@@ -227,6 +250,8 @@ def join(
         grace: The seconds that it waits for a site which was in the last round and is late.
         keep_pace: Whether a slow site takes fewer steps in a round, with a smaller weight, so that
             no one waits for it. Without that, a run with no faults does not depend on timing.
+        donate: Whether `sync` may use up its arguments, as a step with `donate_argnums` does. It
+            then holds no second copy, and keeps what only it reads in the host's memory.
 
     Returns:
         A `Site`, which leaves the run at the end of a `with` block.
@@ -242,40 +267,6 @@ def join(
         >>> site.members
         {'paris': 4}
     """
-    return Site(store, tx, name=name, quorum=quorum, grace=grace, keep_pace=keep_pace)
-
-
-def _with_values(leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
-    if not isinstance(leaf, jax.ShapeDtypeStruct):
-        return leaf
-    return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
-
-
-def load(store: Location, tx: optax.GradientTransformation, params: optax.Params) -> optax.Params:
-    """The run's latest shared weights, from its store alone. It only reads.
-
-    Args:
-        store: As for `join`.
-        tx: The run's optimizer, with which the rounds since the last snapshot are replayed.
-        params: Arrays or `jax.ShapeDtypeStruct`s, shaped and sharded as the result should be.
-
-    Returns:
-        A tree like `params`, in float32.
-    """
-    recipe_for, params = _tx.recipe_of(tx), jax.tree.map(_with_values, params)
-    _checks.floating(params)
-    objects = _store.Store(_store.connect(store, create=False), _store.Runtime())
-    run = _host.lead(lambda: _snapshots.read_run(objects))
-    if run is None:
-        raise ValueError(f"store {store} holds no run. Give the one that the sites joined.")
-    recipe = recipe_for(params)
-    if _settings.differences(_settings.describe(recipe, params), run):
-        recipe = recipe_for(params, _settings.labels(run, params))
-    _settings.compare(_settings.describe(recipe, params), run)
-    state = _tx.site_tx(lambda params, labels=(): recipe).init(params)
-    with jax.set_mesh(None):
-        programs = Programs(recipe, _tx.views(state)[1])
-        learner = JaxLearner(programs, state)
-        follower = Follower(objects, run, programs.terms.payload_bytes, _host.lead)
-        follower.reach(learner, lambda: max(0, follower.sealed(0) - recipe.timing.delay), True)
-        return learner.state().shared
+    return Site(
+        store, tx, name=name, quorum=quorum, grace=grace, keep_pace=keep_pace, donate=donate
+    )

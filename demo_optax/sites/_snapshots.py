@@ -9,15 +9,15 @@ import tempfile
 from pathlib import Path
 
 from demo_optax.sites import _format, _ledger
-from demo_optax.sites._format import Run, Snapshot
+from demo_optax.sites._format import Digest, Run, Snapshot
 from demo_optax.sites._store import Store
 
 # Small enough for obstore's timeout of 30 s on a link of 2 Mbit/s.
 PIECE_BYTES = 2**22
 
 
-def _pieces(leaf: bytes) -> list[memoryview]:
-    return [memoryview(leaf)[i : i + PIECE_BYTES] for i in range(0, len(leaf), PIECE_BYTES)]
+def pieces(leaf: memoryview) -> list[memoryview]:
+    return [leaf[i : i + PIECE_BYTES] for i in range(0, len(leaf), PIECE_BYTES)]
 
 
 class Spool:
@@ -27,9 +27,9 @@ class Spool:
         self._folder = tempfile.TemporaryDirectory(prefix="demo_optax-")
         self.snapshot = Snapshot([])
 
-    def add(self, leaf: bytes) -> None:
+    def add(self, leaf: memoryview) -> None:
         self.snapshot.leaves.append([])
-        for piece in _pieces(leaf):
+        for piece in pieces(leaf):
             self.snapshot.leaves[-1].append(_format.digest(piece))
             Path(self._folder.name, self.snapshot.leaves[-1][-1]).write_bytes(piece)
 
@@ -86,18 +86,8 @@ def read_index(store: Store, run: Run, number: int) -> Snapshot:
         raise _ledger.Gone(f"'s/{number}' is missing or damaged") from None
 
 
-def read_leaf(
-    store: Store, number: int, index: Snapshot, position: int, own: bytes
-) -> bytes | None:
-    """A leaf of a snapshot, or None if it is the site's `own`."""
-    pieces, digests = _pieces(own), index.leaves[position : position + 1]
-    if list(map(len, digests)) != [len(pieces)]:
-        raise _ledger.Gone(f"'s/{number}' is not of this model")
-    differing = {
-        i: _ledger.fetch(store, f"w/{number}/{sha256}", sha256, len(piece))
-        for i, (piece, sha256) in enumerate(zip(pieces, digests[0], strict=True))
-        if _format.digest(piece) != sha256
-    }
-    return (
-        b"".join(differing.get(i, piece) for i, piece in enumerate(pieces)) if differing else None
-    )
+def read_piece(store: Store, number: int, sha256: Digest, own: memoryview) -> bytes | None:
+    """A piece of a snapshot, or None if it is the site's `own`."""
+    if _format.digest(own) == sha256:
+        return None
+    return _ledger.fetch(store, f"w/{number}/{sha256}", sha256, len(own))

@@ -10,11 +10,13 @@ import optax
 from demo_optax import hooks
 from demo_optax._base import _checks, _trees
 from demo_optax._base._types import PyTree, Tree
-from demo_optax._layout import _labels, _shards, _specs
+from demo_optax._layout import _devices, _labels, _shards, _specs
 from demo_optax.optimizers.local_steps import LocalSteps, RecipeFor
 from demo_optax.rounds import codec, equations
 from demo_optax.rounds.equations import Own, Recipe, Shared
 from demo_optax.sites import _format
+
+Splits = dict[_trees.Names, _shards.DimAxes]
 
 
 class SiteState(NamedTuple):
@@ -74,12 +76,18 @@ def whole_tensors(weights: optax.Params) -> _shards.Layout:
 
 
 def payload_bytes(recipe: Recipe, weights: optax.Params) -> int:
-    shapes = codec.payload_shapes(recipe.exchange, whole_tensors(weights))
-    return _format.HEADER_BYTES + _trees.size_in_bytes(shapes)
+    return _format.HEADER_BYTES + codec.payload_bytes(recipe.exchange, whole_tensors(weights))
 
 
 def specs_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, tree)
+
+
+def mesh_of(tree: PyTree) -> jax.sharding.AbstractMesh:
+    """The mesh that is set, or else the one that the arrays lie on. It may be empty."""
+    current = jax.sharding.get_abstract_mesh()
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((mesh for mesh in (current, *meshes) if not mesh.empty), current)
 
 
 def on_any_mesh(fn: Callable[..., Tree], out_specs: PyTree, *args: PyTree) -> Tree:
@@ -110,7 +118,14 @@ def recipe_of(tx: optax.GradientTransformation) -> RecipeFor:
     return recipe
 
 
-def site_tx(recipe_for: RecipeFor) -> optax.GradientTransformationExtraArgs:
+def splits_of(weights: optax.Params) -> Splits:
+    leaves = jax.tree.leaves_with_path(weights)
+    return {_trees.param_name(path): _specs.known_axes(leaf) for path, leaf in leaves}
+
+
+def site_tx(recipe_for: RecipeFor, splits: Splits) -> optax.GradientTransformationExtraArgs:
+    """`splits` are read when a step is traced. They spare it collectives, and change no value."""
+
     def init(params: optax.Params) -> SiteState:
         _checks.floating(params)
         # A copy, since a step may donate both the parameters and the state.
@@ -146,7 +161,8 @@ def site_tx(recipe_for: RecipeFor) -> optax.GradientTransformationExtraArgs:
             grads: optax.Updates, state: SiteState, params: optax.Params
         ) -> tuple[optax.Updates, SiteState]:
             (own, shared), now = views(state), recipe.timing.step(state.round, state.steps)
-            own = equations.step(recipe, own, shared, grads, now, extra)
+            with _devices.using(mesh_of(state), splits):
+                own = equations.step(recipe, own, shared, grads, now, extra)
             # From where the parameters really are, so that their rounding never adds up.
             moves = optax.tree.sub(equations.own_weights(own, shared), _trees.float32(params))
             state = with_views(state, own, shared)._replace(steps=state.steps + 1)

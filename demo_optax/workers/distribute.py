@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from demo_optax._base import _axis, _checks, _compat, _trees
 from demo_optax._base._types import ExtraArgs, Leaves, PyTree
-from demo_optax._layout import _labels, _shards, _specs
+from demo_optax._layout import _devices, _labels, _shards, _specs
 from demo_optax.workers import _flax, _probe, _replicas
 
 
@@ -223,7 +223,8 @@ class Distributor:
             return [fn(leaf) if own else leaf for leaf, own in leaves]
 
         inner = _trees.refill(placement.state, on_own_leaves(lambda leaf: leaf[0], state))
-        with _shards.inside(placement.worker):
+        known = _devices.using(jax.sharding.get_abstract_mesh(), placement.worker.splits)
+        with _shards.inside(placement.worker), known:
             grads = _replicas.agree(grads, placement.worker)
             updates, inner = self.tx.update(grads, inner, params, **_trees.reveal(extra_args))
         return updates, _trees.refill(state, on_own_leaves(lambda leaf: leaf[None], inner))

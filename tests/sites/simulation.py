@@ -298,7 +298,8 @@ class Chain:
         self.progress, self.known = frozenset(), self.applied
 
     def shared_leaves(self):
-        return [self.shared]
+        return [memoryview(self.shared)]
 
-    def load(self, read):
-        self.shared = read(0, self.shared) or self.shared
+    def load(self, mend):
+        mend(0, memoryview(leaf := bytearray(self.shared)))
+        self.shared = bytes(leaf)

@@ -17,7 +17,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
-from demo_optax.sites import _site, _snapshots
+from demo_optax.sites import _counter, _snapshots
 from demo_optax.sites.__main__ import status
 from tests import helpers
 from tests.helpers import assert_close, assert_equal, make_mesh, random_tree, save
@@ -111,7 +111,7 @@ def test_a_checkpoint_resumes_exactly_or_catches_up(delay, tmp_path):
 def test_a_site_tells_the_others_its_pace(tmp_path, monkeypatch):
     with dx.sites.join(tmp_path, diloco(), name="a") as site:
         clock = itertools.count(step=0.5)
-        monkeypatch.setattr(_site, "time", types.SimpleNamespace(monotonic=clock.__next__))
+        monkeypatch.setattr(_counter, "time", types.SimpleNamespace(monotonic=clock.__next__))
         train(site, 8)
     (entry,) = json.loads((tmp_path / "c/3").read_text())["entries"]
     assert entry["pace"] == 0.5

@@ -6,10 +6,12 @@ import itertools
 import jax
 import optax
 
+from demo_optax._base import _checks
 from demo_optax._layout import _shards
-from demo_optax.analysis.plan import _leaves
+from demo_optax.analysis.plan import _sites
 from demo_optax.analysis.plan._collectives import Found
 from demo_optax.analysis.plan._link import Advice, Link, Times
+from demo_optax.analysis.plan._memory import Room
 from demo_optax.analysis.plan._result import Plan, read
 from demo_optax.analysis.report import Collective
 from demo_optax.exchange._signs import MatrixSigns
@@ -24,14 +26,16 @@ _TOP_KS = [2**n for n in reversed(range(10))]
 def plan(
     tx: optax.GradientTransformation,
     params: optax.Params,
-    axis_name: str,
-    workers: int,
+    axis_name: str | None = None,
+    workers: int = 2,
     *,
     bandwidth: float | None = None,
     round_trip: float = 0.0,
     step_time: float | None = None,
+    memory: float | None = None,
+    donate: bool = False,
 ) -> Plan:
-    """Predicts a step's bytes and the state's size by tracing `tx`. It needs no devices.
+    """Predicts a step's bytes and a device's memory by tracing `tx`. It needs no devices.
 
     Given a link, it also estimates the seconds of a step under `tx`, a dense all-reduce and this
     library's other methods, and finds settings of `local_demo` that keep the link hidden. It takes
@@ -39,13 +43,15 @@ def plan(
 
     Args:
         tx: A transformation over `axis_name`. If it comes from `distribute`, each worker is sharded
-            as it is there. An `AbstractMesh` will do for that.
-        params: The parameters, or `jax.ShapeDtypeStruct`s like them.
-        axis_name: The axis of the workers.
+            as it is there. An `AbstractMesh` will do for that. For sites, what `join` takes.
+        params: The parameters, or `jax.ShapeDtypeStruct`s like them. A site is sharded as they are.
+        axis_name: The axis of the workers, or None for sites.
         workers: The number of workers, or of sites, to plan for.
         bandwidth: A worker's bits a second, in each direction.
         round_trip: The seconds to another worker, or to the sites' store, and back.
         step_time: The seconds of one worker's step with no network. It is used for every method.
+        memory: The bytes of one card, to find what is left for activations.
+        donate: For sites, what `join` gets.
 
     Returns:
         A `Plan`.
@@ -64,38 +70,56 @@ def plan(
         leaf  shape      rule  tile   upload
         w     1024×4096  sign  64×64  28,672
     """
-    if bandwidth is None and step_time is None and not round_trip:
-        return read(tx, params, axis_name, workers)
-    if bandwidth is None or step_time is None:
+    link = None
+    if bandwidth is not None or step_time is not None or round_trip:
+        if bandwidth is None or step_time is None:
+            raise ValueError(
+                "A link needs both bandwidth, in bits a second, and step_time, in seconds. Got "
+                f"bandwidth={bandwidth!r} and step_time={step_time!r}."
+            )
+        link = Link(bandwidth, round_trip, step_time)
+    if memory is not None:
+        _checks.number("memory", memory, 0, ends="()")
+    if donate and axis_name is not None:
         raise ValueError(
-            "A link needs both bandwidth, in bits a second, and step_time, in seconds. Got "
-            f"bandwidth={bandwidth!r} and step_time={step_time!r}."
+            "donate is for sites. On a mesh, plan takes the step to donate: remove it."
         )
-    link, own = Link(bandwidth, round_trip, step_time), read(tx, params, axis_name, workers)
+
+    def plan_of(tx: optax.GradientTransformation, params: optax.Params) -> Plan:
+        if axis_name is None:
+            return _sites.read(tx, params, workers, donate)
+        return read(tx, params, axis_name, workers)
+
+    own = plan_of(tx, params)
+    if memory is not None:
+        changes = _sites.changes(tx, params, donate) if axis_name is None else []
+        own = dataclasses.replace(own, room=Room.of(memory, own.peak, changes))
+    if link is None:
+        return own
     shapes = own._source.params
     every, top_k = _hiding(link, shapes, workers)
-    others = {
-        "onebit_adam, after its warm-up": onebit_adam(0.1, freeze_step=1, axis_name=axis_name),
-        "demo": demo(0.1, axis_name=axis_name),
-        "local_demo": local_demo(0.1, axis_name=axis_name),
-        "local_demo, as below": local_demo(
-            0.1, every=every, top_k=top_k, delay=1, axis_name=axis_name
-        ),
-    }
-    dense = Collective("all-reduce", (axis_name,), workers, own.dense_upload)
+    others = {}
+    if axis_name is not None:
+        others["onebit_adam, after its warm-up"] = onebit_adam(
+            0.1, freeze_step=1, axis_name=axis_name
+        )
+        others["demo"] = demo(0.1, axis_name=axis_name)
+        others["local_demo"] = local_demo(0.1, axis_name=axis_name)
+    hiding = local_demo(0.1, every=every, top_k=top_k, delay=1, axis_name=axis_name)
+    others["local_demo, as below"] = hiding
+    dense = Collective("all-reduce", (), workers, own.dense_upload)
     methods = {
         "this optimizer": _times(own, link),
         "bfloat16 all-reduce": Times(
             dense.bytes, dense.received, link.on_mesh([Found(dense, 1)]), None
         ),
-        **{name: _times(read(x, shapes, axis_name, workers), link) for name, x in others.items()},
+        **{name: _times(plan_of(other, shapes), link) for name, other in others.items()},
     }
     return dataclasses.replace(own, link=Advice(methods, every, top_k))
 
 
 def _times(plan: Plan, link: Link) -> Times:
-    distributor, params, lasting = plan._source
-    notes = _leaves.notes(distributor, params).values()
+    lasting, notes = plan._source.lasting, plan._source.notes().values()
     timings = {facts.get("timing") for facts in notes}
     timing = timings.pop() if len(timings) == 1 else None
     hidden = timing is not None and timing.overlap > 0

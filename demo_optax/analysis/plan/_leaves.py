@@ -18,6 +18,7 @@ class Leaf:
     rule: str
     tile: tuple[int, ...] | None
     upload: int | None
+    matrices: tuple[int, ...] | None = None
 
 
 class Leaves(tuple[Leaf, ...]):
@@ -25,11 +26,17 @@ class Leaves(tuple[Leaf, ...]):
         def sizes(shape: tuple[int, ...] | None) -> str:
             return "×".join(map(str, shape or ()))
 
-        rows = [
-            (x.path, sizes(x.shape), x.rule, sizes(x.tile), "" if x.upload is None else x.upload)
-            for x in self
-        ]
-        return table(("leaf", "shape", "rule", "tile", "upload"), rows)
+        columns: dict[str, list[str | int]] = {
+            "leaf": [x.path for x in self],
+            "shape": [sizes(x.shape) for x in self],
+            "rule": [x.rule for x in self],
+            "matrices": [sizes(x.matrices) for x in self],
+            "tile": [sizes(x.tile) for x in self],
+            "upload": ["" if x.upload is None else x.upload for x in self],
+        }
+        if not any(columns["matrices"]):
+            del columns["matrices"]
+        return table(tuple(columns), list(zip(*columns.values(), strict=True)))
 
 
 def notes(distributor: Distributor, params: optax.Params) -> _notes.Notes:
@@ -40,12 +47,12 @@ def notes(distributor: Distributor, params: optax.Params) -> _notes.Notes:
     return found
 
 
-def read(distributor: Distributor, params: optax.Params) -> Leaves:
-    found, leaves = notes(distributor, params), []
+def read(found: _notes.Notes, params: optax.Params) -> Leaves:
+    leaves = []
     for path, leaf in jax.tree.leaves_with_path(params):
         name = _trees.param_name(path)
         facts = found.get(name, {})
         rule = facts.get("rule", facts.get("exchange", ""))
-        tile, upload = facts.get("tile"), facts.get("upload")
-        leaves.append(Leaf("/".join(name), leaf.shape, rule, tile, upload))
+        known = facts.get("tile"), facts.get("upload"), facts.get("matrices")
+        leaves.append(Leaf("/".join(name), leaf.shape, rule, *known))
     return Leaves(leaves)

@@ -2,20 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import optax
 from jax.sharding import AbstractMesh
 
-from demo_optax._base import _checks, _trees
+from demo_optax._base import _checks, _notes, _trees
+from demo_optax._base._types import PyTree
 from demo_optax._compiler._branches import PASSING
 from demo_optax._layout import _shards, _specs
-from demo_optax.analysis.plan import _leaves
+from demo_optax.analysis.plan import _leaves, _memory
 from demo_optax.analysis.plan._collectives import Found, Reader
 from demo_optax.analysis.plan._leaves import Leaves
 from demo_optax.analysis.plan._link import Advice
+from demo_optax.analysis.plan._memory import Room
 from demo_optax.analysis.report import Collective, Traffic, table
 from demo_optax.workers.distribute import Distributed, Distributor
 
@@ -41,6 +43,10 @@ class Plan:
         link: None unless a link was given. Its `methods` maps names to a mean step's `upload` and
             `download`, and its seconds `on_mesh` and `on_sites`. Its `every` and `top_k` keep the
             link hidden under `local_demo(delay=1)` on sites.
+        peak: An estimate of the most bytes on one device: the weights, their gradients, the state
+            and temporaries, without activations.
+        room: None unless a card's memory was given. Its `left` is the bytes that remain for
+            activations. If that is under a tenth of the card, its `changes` say what would help.
     """
 
     workers: int
@@ -56,14 +62,19 @@ class Plan:
     download_per_step: float = 0.0
     link: Advice | None = None
     _source: Any = dataclasses.field(default=None, compare=False)
+    peak: int = 0
+    room: Room | None = None
 
     @functools.cached_property
     def leaves(self) -> Leaves:
         """Each leaf's `path`, `shape`, `rule`, `tile` and `upload`. It prints as a table.
 
+        Under `local_demo`, `matrices` is how a leaf was read: (count, rows, columns), with one row
+        for a vector.
+
         The upload is that of an exchange with the leaf alone. Together, leaves share a few bytes.
         """
-        return _leaves.read(self._source.distributor, self._source.params)
+        return _leaves.read(self._source.notes(), self._source.params)
 
     def __getstate__(self) -> dict[str, Any]:
         # The source holds the optimizer's closures.
@@ -85,13 +96,15 @@ class Plan:
         ]
         if self.break_even_workers is not None:
             lines.append(f"The downloads break even at {self.break_even_workers:,} workers.")
+        if self.room is not None:
+            lines.append(f"A device peaks at about {self.peak / 1e9:,.1f} GB. {self.room}")
         if self.link is not None:
             lines.append(repr(self.link))
         return "\n".join(lines)
 
 
-class _Source(NamedTuple):
-    distributor: Distributor
+class Source(NamedTuple):
+    notes: Callable[[], _notes.Notes]
     params: optax.Params
     lasting: list[Found]
 
@@ -122,7 +135,10 @@ def read(
         traffic=Traffic(tuple(c for c, _ in reader.found), tuple(reader.branches), (axis_name,)),
         upload_per_step=sum(c.bytes * c.times / period for c, period in lasting),
         download_per_step=sum(c.received * c.times / period for c, period in lasting),
-        _source=_Source(distributor(workers), shapes, lasting),
+        peak=_peak(distributor(workers), shapes, bool(reader.branches)),
+        _source=Source(
+            functools.partial(_leaves.notes, distributor(workers), shapes), shapes, lasting
+        ),
     )
 
 
@@ -140,6 +156,23 @@ def _trace(distributor: Distributor, params: optax.Params) -> tuple[Reader, int]
     reader.read(traced.jaxpr, list(map(reader.pieces, (*specs, *placement.specs, *specs))))
     state = zip(jax.tree.leaves(placement.state), placement.per_worker, strict=True)
     return reader, sum(_trees.size_in_bytes(leaf) // (workers if own else 1) for leaf, own in state)
+
+
+def _peak(distributor: Distributor, params: optax.Params, has_branches: bool) -> int:
+    placement = distributor.placement(params)
+
+    def on_a_device(tree: PyTree, specs: Iterable[jax.P]) -> list[jax.ShapeDtypeStruct]:
+        shardings = (jax.NamedSharding(distributor.mesh, spec) for spec in specs)
+        pairs = zip(jax.tree.leaves(tree), shardings, strict=True)
+        return [jax.ShapeDtypeStruct(at.shard_shape(x.shape), x.dtype) for x, at in pairs]
+
+    weights = on_a_device(params, map(_shards.spec, placement.worker.splits.values()))
+    shards = [x.size for x in weights]
+    held = _trees.size_in_bytes((weights, weights, on_a_device(placement.state, placement.specs)))
+    if not has_branches:
+        return held
+    # A conditional returns all updates at once.
+    return held + 4 * sum(shards) + _memory.step_temporaries(shards, bool(distributor.inner_axes))
 
 
 def _lasting(found: Sequence[Found]) -> list[Found]:

@@ -1,0 +1,156 @@
+"""A site's peak on a device beside AdamW's, from programs compiled for H100s. It needs no GPU."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import demo_optax as dx
+from benchmarks import h100, measure, shapes
+from demo_optax._base import _trees
+from demo_optax.rounds import codec
+from demo_optax.sites import _check, _parts, _runner, _tx
+
+SITES = 3
+MODELS = {"1.1B": 1, "8B": 8}
+RARE = {"every": 16, "top_k": 168}
+LEAN = {"state_dtype": "bfloat16", "fast_muon": True}
+# The settings of `local_demo`, and whether `sync` donates.
+SETTINGS = {
+    "lean": (RARE | LEAN | {"delay": 1}, True),
+    "lean, with outer momentum": (RARE | LEAN, True),
+    "neither argument": (RARE | {"delay": 1}, False),
+}
+
+
+def on_device(tree: Any) -> int:
+    return _trees.size_in_bytes(
+        [x.update(shape=x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(tree)]
+    )
+
+
+def placed(tree: Any, params: Any) -> Any:
+    """Each array is sharded like the parameter that it is named for, or else replicated."""
+    leaves = jax.tree.leaves_with_path(params)
+    by_path, mesh = {path: leaf.sharding for path, leaf in leaves}, leaves[0][1].sharding.mesh
+
+    def place(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+        found = (by_path[path[i:]] for i in range(len(path) + 1) if path[i:] in by_path)
+        sharding = next(found, jax.NamedSharding(mesh, jax.P()))
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map_with_path(place, tree)
+
+
+def extra(compiled: jax.stages.Compiled) -> int:
+    """What a program needs beside its arguments."""
+    memory = compiled.memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def compiled_step(tx: optax.GradientTransformation, params: Any) -> jax.stages.Compiled:
+    """The gradients are arguments that it may not overwrite."""
+
+    def step(params: Any, state: Any, grads: Any) -> Any:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    state = placed(jax.eval_shape(tx.init, params), params)
+    shardings = jax.tree.map(lambda x: x.sharding, (params, state))
+    options = {"donate_argnums": (0, 1), "out_shardings": shardings}
+    return h100.compile_step(step, params, state, params, **options)
+
+
+def site_tx(tx: Any, params: Any) -> optax.GradientTransformation:
+    return _tx.site_tx(tx.recipe, _tx.splits_of(params))
+
+
+def sync_programs(tx: Any, params: Any, donate: bool) -> Iterator[tuple[str, int]]:
+    """What each program of `sync` needs beside the state. Of the leaves' it takes the largest."""
+    recipe, runner = tx.recipe(params), _runner.Runner()
+    programs = _parts.InParts(recipe, _tx.whole_tensors(params), runner, donate)
+    replicated = functools.partial(shapes.on_mesh, mesh=jax.tree.leaves(params)[0].sharding.mesh)
+
+    def array(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+        return replicated(jax.ShapeDtypeStruct(shape, dtype), specs=jax.P())
+
+    def needs(fn: Callable[..., Any], like: Any, *args: Any) -> int:
+        return extra(
+            h100.compile_jitted(runner.jitted(fn, like, donate and like is not None), *args)
+        )
+
+    def inbox(senders: int) -> _parts.Inbox:
+        sections = programs.sections.items()
+        planes = {bits: array(np.uint8, senders, bits, size // bits) for bits, size in sections}
+        return _parts.Inbox(planes, array(np.int32, 3, 2))
+
+    leaves, number, senders = jax.tree.leaves(params), array(np.int32), codec.padded_senders(SITES)
+    fields = [
+        array(np.uint32 if bits == 16 else np.uint8, *shape)
+        for part in programs.parts
+        for shape, bits in part.fields
+    ]
+    yield "pack", on_device(fields) + needs(programs.pack, None, fields)
+    largest = max(map(on_device, leaves))
+    kinds = {}
+    for part in programs.parts:
+        weights = [leaves[i] for i in part.positions]
+        if on_device(weights) > largest / 2:
+            kinds[programs.traced_part(part, weights)] = part, weights
+    for traced, (part, weights) in kinds.items():
+        progress = [x.update(dtype=recipe.progress_dtype) for x in weights]
+        outer = placed(jax.eval_shape(part.recipe.outer.init, weights), weights)
+        shared, all_in, own = _tx.Shared(weights, outer, number), inbox(senders), inbox(1)
+        visiting = on_device(outer) if donate else 0
+        landing = needs(traced.land, shared, shared, number, all_in, array(np.float32, senders))
+        settling = needs(traced.settle, progress, progress, number, own, array(np.float32))
+        signs = [array(np.float32, 2, side) for side in weights[0].shape]
+        yield "check", needs(_check.of_leaf, None, weights[0], signs)
+        yield "encode", on_device(fields) + needs(traced.traced.encode, None, progress, number)
+        yield "land", on_device(all_in) + visiting + landing
+        yield "settle", on_device(own) + settling
+
+
+def site_row(params: Any, settings: dict[str, Any], donate: bool, adamw: int) -> measure.Row:
+    tx = dx.local_demo(1e-3, weight_decay=0.1, **settings)
+    step, weights = compiled_step(site_tx(tx, params), params), on_device(params)
+    state = placed(jax.eval_shape(site_tx(tx, params).init, params), params)
+    # Those lie on the host, where the step passes them on.
+    held = weights + on_device(state._replace(outer=None, outbox=None) if donate else state)
+    working = max(size for _, size in sync_programs(tx, params, donate))
+    if not donate:
+        working = on_device((state.shared, state.outer, state.progress)) + max(working, weights)
+    in_step, in_sync = held + weights + extra(step), held + working
+    return {
+        "step, GB": in_step / 1e9,
+        "sync, GB": in_sync / 1e9,
+        "× AdamW": max(in_step, in_sync) / adamw,
+        "plan, GB": dx.plan(tx, params, workers=SITES, donate=donate).peak / 1e9,
+        "shards moved a step": dx.traffic(step).received / weights,
+    }
+
+
+def main() -> None:
+    parser = measure.parser(__doc__, "site_memory")
+    args = parser.parse_args()
+    rows = json.loads(args.out.read_text())["Peak"] if args.out.exists() else []
+    for scanned in (True, False):
+        for size, devices in MODELS.items():
+            model = {"model": size, "cards": devices, "layers": "scanned" if scanned else "apart"}
+            if any(model.items() <= row.items() for row in rows):
+                continue
+            params = shapes.llama(size, scanned, h100.mesh(hosts=1, fsdp=devices))
+            adamw = 4 * on_device(params) + extra(compiled_step(optax.adamw(1e-3), params))
+            for name, (settings, donate) in SETTINGS.items():
+                if scanned or name == "lean":
+                    row = model | {"settings": name, "AdamW, GB": adamw / 1e9}
+                    rows.append(row | site_row(params, settings, donate, adamw))
+            measure.record(args.out, {"Peak": rows})
+
+
+if __name__ == "__main__":
+    main()

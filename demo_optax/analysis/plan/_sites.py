@@ -1,0 +1,72 @@
+"""The plan of a site's recipe. A site's step has no collective, so none is traced."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from demo_optax._base import _checks, _notes, _trees
+from demo_optax._layout import _shards
+from demo_optax.analysis.plan import _memory
+from demo_optax.analysis.plan._collectives import Found
+from demo_optax.analysis.plan._result import Plan, Source
+from demo_optax.analysis.report import Collective, Traffic
+from demo_optax.optimizers.local_steps import LocalSteps
+from demo_optax.rounds import codec, equations
+from demo_optax.rounds.equations import Recipe
+
+_AXES = ("sites",)
+
+
+def recipe_of(tx: optax.GradientTransformation, params: optax.Params) -> Recipe:
+    recipe = tx.recipe(params) if isinstance(tx, LocalSteps) else None
+    if recipe is None or recipe.axis_name is not None:
+        raise ValueError(
+            "With no axis_name, plan is for sites, and tx must be what join takes: the result of "
+            "local_demo or local_steps, with no axis_name and nothing around it. For a mesh, give "
+            "plan the axis of the workers."
+        )
+    return recipe
+
+
+def read(tx: optax.GradientTransformation, params: optax.Params, sites: int, donate: bool) -> Plan:
+    _checks.size("workers", sites)
+    _checks.floating(params)
+    recipe, parameters = recipe_of(tx, params), optax.tree.size(params)
+    payload = codec.payload_bytes(recipe.exchange, _shards.layout(params, None))
+    # Each site downloads every other's payload, even one that a mesh would sum on the way.
+    round = Collective("all-gather", _AXES, sites, payload)
+    dense, every = Collective("all-reduce", _AXES, sites, 2 * parameters), recipe.timing.every
+    state = jax.eval_shape(lambda x: equations.start(recipe, _trees.float32(x)), params)
+    return Plan(
+        workers=sites,
+        parameters=parameters,
+        state_bytes=_trees.size_in_bytes(state) + (payload if recipe.timing.overlap else 0),
+        upload=round.bytes,
+        download=round.received,
+        dense_upload=dense.bytes,
+        dense_download=dense.received,
+        break_even_workers=max(1, 2 * dense.bytes * every // payload) if payload else None,
+        traffic=Traffic((round,), (), _AXES),
+        upload_per_step=round.bytes / every,
+        download_per_step=round.received / every,
+        peak=_memory.of_a_site(recipe, params, payload, sites, donate),
+        _source=Source(functools.partial(_notes_of, tx, params), params, [Found(round, every)]),
+    )
+
+
+def _notes_of(tx: optax.GradientTransformation, params: optax.Params) -> _notes.Notes:
+    with _notes.listen() as found:
+        jax.eval_shape(lambda params: tx.init(params), params)
+    return found
+
+
+def changes(tx: optax.GradientTransformation, params: optax.Params, donate: bool) -> list[str]:
+    """What this site could set to need less memory."""
+    recipe, found = recipe_of(tx, params), []
+    if recipe.parts and jnp.dtype(recipe.progress_dtype) == jnp.float32:
+        found.append('give local_demo state_dtype="bfloat16"')
+    if not donate:
+        found.append("give join donate=True")
+    return found

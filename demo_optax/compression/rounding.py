@@ -1,0 +1,35 @@
+"""Storing float32 values in bfloat16 without bias."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from demo_optax._base import _trees
+from demo_optax._base._types import PyTree, Tree
+
+
+def _scramble(x: jax.Array) -> jax.Array:
+    """Each bit of the result depends on each of x. The constants are MurmurHash3's."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _stochastic(x: jax.Array, salt: jax.Array) -> jax.Array:
+    """Rounds away from zero with a chance that is the share of the way which x has gone.
+
+    The noise is a hash of x and the salt, so it needs no key and does not depend on the sharding.
+    """
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
+    noise = _scramble(bits + _scramble(salt.astype(jnp.uint32))) >> 16
+    rounded = lax.bitcast_convert_type(((bits + noise) >> 16).astype(jnp.uint16), jnp.bfloat16)
+    return jnp.where(jnp.isnan(x), jnp.nan, rounded)
+
+
+def store(tree: Tree, like: PyTree, salt: jax.Array) -> Tree:
+    """In the dtypes of `like`. Rounding to the nearest would lose a small step or a slow decay."""
+
+    def cast(x: jax.Array, old: jax.Array) -> jax.Array:
+        return _stochastic(x, salt) if old.dtype == jnp.bfloat16 else x
+
+    return jax.tree.map(cast, _trees.float32(tree), like)
