@@ -17,5 +17,7 @@ os.environ.setdefault("XLA_FLAGS", flags)
 # Processes that run the same program compile it once, and a second run of the tests not at all.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).with_name(".jax_cache")))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Idle BLAS threads spin, and take the cores from other tests.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tracing makes so many objects that Python's usual pace of collecting them slows the tests.
 gc.set_threshold(200_000, 20, 100)

@@ -147,6 +147,7 @@ def test_the_break_even_of_a_mixture(other, shape):
 @pytest.mark.parametrize(
     "name", ["demo_local_muon", "onebit_adam", "onebit_lamb", "zero_one_adam", "local_demo_late"]
 )
+@pytest.mark.long
 def test_plan_for_models_of_7_and_70_billion(name):
     sizes = {"chunk_size": 64} if name == "demo_local_muon" else {}
     params = shapes_of(*[(8, 4096, 27000)] * 8, (80, 8192, 28672), (80, 28672, 8192))

@@ -4,10 +4,12 @@ import dataclasses
 import re
 
 import jax
+import optax
 import pytest
 
 import demo_optax as dx
 from benchmarks import h100, schedule, shapes
+from benchmarks.sites import memory
 from demo_optax.domino import _common
 from tests.accelerator_steps import OPTIMIZERS, classic, matmul, training_step
 
@@ -102,6 +104,20 @@ def test_local_demo_is_silent_between_exchanges_or_hides_its_payload(name):
     else:
         assert (payload.branch, 4 * payload.bytes) == ("", plan.upload_per_step)
         assert report.hidden_bytes == report.bytes
+
+
+@pytest.mark.slow
+def test_a_site_works_on_a_sharded_stack_in_about_two_shards():
+    mesh = h100.mesh(hosts=1, fsdp=8)
+    params = shapes.on_mesh(
+        {"w": jax.ShapeDtypeStruct((2048, 16, 8192), "f4")}, mesh, jax.P("fsdp")
+    )
+    layers = {"w": optax.contrib.MuonDimensionNumbers(0, 2)}
+    tx = dx.local_demo(0.1, top_k=168, outer_momentum=0, muon_weight_dimension_numbers=layers)
+    shard, step = memory.on_device(params), memory.compiled_step(memory.site_tx(tx, params), params)
+    needs = dict(memory.sync_programs(tx, params, donate=True), step=memory.extra(step))
+    assert {name: size / shard for name, size in needs.items() if size > 3.1 * shard} == {}
+    assert dx.traffic(step).received < 2 * shard
 
 
 def test_the_warm_up_travels_in_bfloat16():

@@ -105,6 +105,7 @@ def test_no_progress_is_lost_or_applied_twice(exchange, delay):
 
 @pytest.mark.parametrize("delay", [0, 1])
 @pytest.mark.parametrize("name", ["local_demo", "diloco"])
+@pytest.mark.long
 def test_a_worker_with_no_weight_is_never_read(name, delay):
     settings = {"every": 3, "delay": delay, "axis_name": "dp"}
     tx = dx.local_steps(optax.sgd(0.1), NESTEROV, **settings)
@@ -203,17 +204,33 @@ def test_rounding_keeps_what_is_exact_or_not_finite():
     np.testing.assert_array_equal(np.float32(stored), values)
 
 
-@pytest.mark.parametrize("shape", [(64, 96), (96, 64), (65, 96), (16, 96)])
-def test_fast_muon_orthogonalises_each_half_of_the_short_side(shape):
-    x = random_tree({"x": shape})["x"]
-    axis, halves = int(np.argmin(shape)), 2 if min(shape) == 64 else 1
-    parts = [reference_demo.newton_schulz(part) for part in np.split(np.float64(x), halves, axis)]
-    expected = np.concatenate(parts, axis)
+@pytest.mark.parametrize("shape", [(64, 96), (96, 64)])
+@pytest.mark.parametrize("size", [1e-4, 1e12])
+def test_fast_muon_brings_the_singular_values_near_1_and_keeps_their_vectors(
+    shape, size, monkeypatch
+):
+    monkeypatch.setattr(matrices, "_SMALL_BLOCK", 16)
+    rng, values = np.random.default_rng(0), np.geomspace(1, 0.007, 64)
+    left, right = (np.linalg.qr(rng.standard_normal((n, 64)))[0] for n in shape)
+    x = jnp.float32(size * (left * values) @ right.T)
     tx = dx.local_demo(1.0, momentum=0, fast_muon=True)
-    _, state = jax.jit(tx.update)(x, tx.init(x), x)
-    assert_close(state.progress, -expected / reference.rms(expected), atol=1e-3)
+    step = -jax.jit(tx.update)(x, tx.init(x), x)[1].progress
+    assert reference.rms(step) == pytest.approx(1)
+    on_a_cpu = matrices.rational_step(x[None])[0]
+    assert_close(step, on_a_cpu / reference.rms(on_a_cpu), atol=1e-3)
+    for result in (on_a_cpu, matrices.in_bfloat16(x[None])[0]):
+        inner = left.T @ np.float64(result) @ right
+        assert np.abs(np.diag(inner) - 1).max() < 0.43
+        assert np.abs(inner - np.diag(np.diag(inner))).max() < 0.1
 
 
+@pytest.mark.parametrize("orthogonalize", [matrices.rational_step, matrices.in_bfloat16])
+def test_fast_muon_leaves_an_unused_matrix_at_rest(orthogonalize):
+    x = jnp.stack([jnp.zeros((8, 16)), 1e-20 * jnp.eye(8, 16)])
+    assert jnp.abs(orthogonalize(x)).max() < 1e-8
+
+
+@pytest.mark.long
 def test_sharded_workers_spread_their_large_matrices(monkeypatch):
     def lean():
         return dx.local_demo(0.1, every=3, fast_muon=True, axis_name="dp")

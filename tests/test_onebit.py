@@ -224,6 +224,7 @@ def test_one_spike_after_the_freeze_does_not_stop_its_tensor(name):
 
 
 @whole_family
+@pytest.mark.long
 def test_the_warm_up_may_travel_in_16_bits(name):
     results, sizes = [], []
     for dtype in ("float32", "float16"):

@@ -68,6 +68,7 @@ def assert_no_jump(losses, undisturbed):
     ],
     ids=["adam", "lamb", "zero_one"],
 )
+@pytest.mark.long
 def test_a_1_bit_optimizer_goes_on_with_no_dense_step(stock, ours):
     params, old, undisturbed = dense_run(stock)
     tx = distributed(ours)

@@ -51,6 +51,7 @@ def scanned_loss(params, x, scale, *, key, rows=None):
 
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
 @pytest.mark.parametrize("inside", INSIDE)
+@pytest.mark.long
 def test_a_whole_step_on_a_two_level_mesh(inside, explicit):
     (specs, batch_axis), mesh = INSIDE[inside], make_mesh(explicit, **{"dp": 2, "in": 4})
     tx = dx.distribute(DEMO, mesh, "dp", param_specs=None if explicit else specs)

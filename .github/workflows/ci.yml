@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "0 3 * * 1"
 
 permissions:
   contents: read
@@ -22,4 +24,22 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
+      - uses: actions/cache@v4
+        with:
+          path: .jax_cache
+          key: jax-${{ hashFiles('pyproject.toml') }}-${{ github.sha }}
+          restore-keys: jax-${{ hashFiles('pyproject.toml') }}-
       - run: bash .ci/run
+
+  sweeps:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install ".[test]"
+      - run: python -m pytest -q -n 2 -m sweep
+      - run: python -m tests.mutations

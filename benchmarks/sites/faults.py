@@ -41,7 +41,7 @@ class Site:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            env=stores.without_proxies() | run.place.variables | path | cache,
+            env=cache | stores.without_proxies() | run.place.variables | path,
         )
         self.lines: list[str] = []
         # For each round's end: its time, and the steps of each site in the last sealed round.

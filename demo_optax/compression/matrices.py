@@ -60,6 +60,16 @@ class View:
 STACK = View((0,), (1,), (2,))
 
 
+def _inverse_norm(x: jax.Array) -> jax.Array:
+    norm = jnp.linalg.norm(x.astype(jnp.float32), axis=(1, 2), keepdims=True)
+    return (1 / (norm + _EPSILON)).astype(x.dtype)
+
+
+def _rows(x: jax.Array) -> tuple[str, str]:
+    """Subscripts that put i, and j, on the short side. A transpose would be a copy on a CPU."""
+    return ("bki", "bkj") if x.shape[1] > x.shape[2] else ("bik", "bjk")
+
+
 def newton_schulz(
     x: jax.Array, coefficients: Coefficients, runs: Sequence[int], einsum: Callable[..., jax.Array]
 ) -> jax.Array:
@@ -71,8 +81,7 @@ def newton_schulz(
     """
     a, b, c = coefficients
     identity = jnp.eye(min(x.shape[1:]), dtype=x.dtype)[None]
-    # A transpose would be a copy on a CPU.
-    rows_i, rows_j = ("bki", "bkj") if x.shape[1] > x.shape[2] else ("bik", "bjk")
+    rows_i, rows_j = _rows(x)
     matmul = functools.partial(einsum, "bij,bjk->bik")
 
     def factor(gram: jax.Array) -> jax.Array:
@@ -90,7 +99,7 @@ def newton_schulz(
         *_, product = lax.fori_loop(1, length, iterate, carry) if length > 1 else carry
         return einsum(f"bij,{rows_j}->{rows_i}", product, x)
 
-    scale = 1 / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + _EPSILON)
+    scale = _inverse_norm(x)
     if set(runs) == {1}:
         return lax.fori_loop(0, len(runs), lambda _, x: run(1, x), scale * x)
     # Scaling the small matrices saves a copy of X.
@@ -122,31 +131,61 @@ def orthogonalize(
     return view.leaf(x, leaf.shape)
 
 
-# Below this a matrix costs little, and its halves would be a poor stand-in for it.
-_SHORTEST_HALF = 32
+# σ·(a + b/(σ² + c)) stays within 42% of 1 for σ from 0.005 to 1. No other a, b and c stay closer.
+RATIONAL = (1.3533, 0.06354, 5.258e-4)
+_SMALL_BLOCK = 512
+
+
+def rational_step(x: jax.Array) -> jax.Array:
+    """`X ← (a + b·(R + c)⁻¹)·X` with `R = XXᵀ`, from a norm of 1 for R.
+
+    It has the form of one step of QDWH (Nakatsukasa, Bai and Gygi, 2010), and lifts small singular
+    values about as far as five iterations of Newton–Schulz do.
+    """
+    a, b, c = RATIONAL
+    n, (rows_i, rows_j) = min(x.shape[1:]), _rows(x)
+    # By X's own norm first, since the squares of R's entries could overflow.
+    scale, identity = _inverse_norm(x), jnp.eye(n, dtype=x.dtype)[None]
+    gram = scale * (scale * _gram(x))
+    # No R of a norm-1 X is smaller than this, so only an X that is about 0 is not scaled up.
+    size = jnp.maximum(jnp.linalg.norm(gram, axis=(1, 2), keepdims=True), n**-0.5)
+    factor = a * identity + b * _inverse(gram / size + c * identity)
+    return jnp.einsum(f"bij,{rows_j}->{rows_i}", factor * (scale * lax.rsqrt(size)), x)
+
+
+def _gram(x: jax.Array) -> jax.Array:
+    """It is symmetric, so three of its four blocks are enough."""
+    rows_i, rows_j = _rows(x)
+    product = functools.partial(jnp.einsum, f"{rows_i},{rows_j}->bij")
+    if min(x.shape[1:]) <= _SMALL_BLOCK:
+        return product(x, x)
+    first, second = jnp.array_split(x, 2, rows_i.index("i"))
+    mixed = product(first, second)
+    return jnp.block([[product(first, first), mixed], [mixed.mT, product(second, second)]])
+
+
+def _inverse(x: jax.Array) -> jax.Array:
+    """Of positive definite matrices. By Schur complements, most of the work is in matmuls."""
+    n, half = x.shape[1], x.shape[1] // 2
+    if n <= _SMALL_BLOCK:
+        factor = lax.linalg.cholesky(x, symmetrize_input=False)
+        identity = jnp.broadcast_to(jnp.eye(n, dtype=x.dtype), x.shape)
+        return jax.scipy.linalg.cho_solve((factor, True), identity)
+    first, mixed = _inverse(x[:, :half, :half]), x[:, :half, half:]
+    solved = first @ mixed
+    second = _inverse(x[:, half:, half:] - mixed.mT @ solved)
+    corner = -solved @ second
+    return jnp.block([[first - corner @ solved.mT, corner], [corner.mT, second]])
+
+
+def in_bfloat16(x: jax.Array) -> jax.Array:
+    """Newton–Schulz as Muon is commonly run."""
+    iterated = newton_schulz(x.astype(jnp.bfloat16), COEFFICIENTS, RUNS["tpu"], jnp.einsum)
+    return iterated.astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="view")
-def orthogonalize_halves(leaf: jax.Array, view: View) -> jax.Array:
-    """The same for each half of a matrix's short side alone, which takes a third of the arithmetic.
-
-    An accelerator does it in bfloat16.
-    """
-    x = view.matrices(leaf)
-    count, rows, columns = x.shape
-    short = min(rows, columns)
-    if short % 2 or short < 2 * _SHORTEST_HALF:
-        halves = STACK
-    elif rows <= columns:
-        x, halves = x.reshape(count, 2, rows // 2, columns), View((0, 1), (2,), (3,))
-    else:
-        x, halves = x.reshape(count, rows, 2, columns // 2), View((0, 2), (1,), (3,))
-
-    def in_bfloat16(x: jax.Array) -> jax.Array:
-        stack = halves.matrices(x)
-        stack /= jnp.linalg.norm(stack, axis=(1, 2), keepdims=True) + _EPSILON
-        stack = newton_schulz(stack.astype(jnp.bfloat16), COEFFICIENTS, RUNS["tpu"], jnp.einsum)
-        return halves.leaf(stack.astype(x.dtype), x.shape)
-
-    x = lax.platform_dependent(x, cpu=lambda x: orthogonalize(x, halves), default=in_bfloat16)
-    return view.leaf(x.reshape(count, rows, columns), leaf.shape)
+def orthogonalize_quickly(leaf: jax.Array, view: View) -> jax.Array:
+    """The same direction, less exactly. A CPU is quick at solving, an accelerator in bfloat16."""
+    x = lax.platform_dependent(view.matrices(leaf), cpu=rational_step, default=in_bfloat16)
+    return view.leaf(x, leaf.shape)

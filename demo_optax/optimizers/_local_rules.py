@@ -52,7 +52,7 @@ def inner(
 ) -> optax.GradientTransformationExtraArgs:
     """Steps with an RMS of the rate, along the Nesterov momentum, as each leaf's rule shapes it."""
     momentum = _nesterov(beta)
-    orthogonalize = matrices.orthogonalize_halves if fast_muon else matrices.orthogonalize
+    orthogonalize = matrices.orthogonalize_quickly if fast_muon else matrices.orthogonalize
 
     def row_squares(tree: optax.Updates) -> dict[str, jax.Array]:
         return {

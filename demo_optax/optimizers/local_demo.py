@@ -91,8 +91,8 @@ def local_demo(
             `1 − 0.05/√every`.
         state_dtype: That of a worker's own momentum and progress: float32, or bfloat16, which is
             rounded at random so that no small step is lost. What is shared stays in float32.
-        fast_muon: Whether to orthogonalise each half of a matrix alone, and in bfloat16 on an
-            accelerator. That takes under half the time, and trains about as well.
+        fast_muon: Whether to orthogonalise less exactly: in bfloat16 on an accelerator, and by
+            one rational step on a CPU, where that halves the update's time and trains as well.
 
     Returns:
         An `optax.GradientTransformationExtraArgs`.

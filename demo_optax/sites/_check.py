@@ -1,5 +1,7 @@
 """Three numbers by which sites compare their shared weights."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +22,7 @@ def of(weights: optax.Params, runner: Runner) -> tuple[float, ...]:
     return tuple(total.astype(np.float32).tolist())
 
 
+@functools.cache
 def signs(position: int, shape: Shape) -> list[np.ndarray]:
     # Unlike a Generator's, the stream of a RandomState never changes.
     streams = (np.random.RandomState([position, axis]) for axis in range(len(shape)))

@@ -64,6 +64,7 @@ def test_plan_predicts_traffic_and_state(name):
         pytest.param("onebit_mean", 200, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.long
 def test_collectives_do_not_grow_with_the_leaves(name, leaves):
     def traffic(loop, params, grads):
         return dx.traffic(loop.compiled(*loop.start(params), grads))
@@ -88,6 +89,7 @@ def test_metrics_are_scalars_and_send_only_scalars(name):
 
 @every_optimizer
 @pytest.mark.parametrize("explicit", [False, True], ids=["auto", "explicit"])
+@pytest.mark.long
 def test_sharded_workers(name, explicit):
     specs = {"b": P(), "w": P("fsdp")}
     loop = Loop(CASES[name](), make_mesh(explicit, dp=WORKERS, fsdp=2), specs)

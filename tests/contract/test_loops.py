@@ -43,6 +43,7 @@ def test_compiles_once_for_all_phases(name):
 
 
 @every_optimizer
+@pytest.mark.long
 def test_learns_with_identical_replicas_under_jit_and_shard_map(name):
     mesh = make_mesh(explicit=True, dp=WORKERS)
     tx = dx.distribute(optax.chain(optax.clip_by_global_norm(10.0), CASES[name]()), mesh, "dp")
@@ -109,6 +110,7 @@ def test_no_axis_is_one_worker_that_still_compresses(name):
 
 
 @every_optimizer
+@pytest.mark.long
 def test_awkward_shapes_in_bfloat16_on_three_workers(name):
     shapes = [(), (0,), (1,), (257, 131), (128, 4, 32), (2, 128, 4, 32)]
     shapes = {str(shape): shape for shape in shapes}

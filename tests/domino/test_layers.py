@@ -77,6 +77,7 @@ def check(mesh, make, reference, x_spec=None, **inputs):
     "devices, tiles, explicit",
     [(1, 2, True), (2, 4, False), (3, 2, True), (4, 1, True), (8, 2, False)],
 )
+@pytest.mark.long
 def test_transformer(devices, tiles, explicit):
     make = functools.partial(
         nn.Transformer, 48, 72, 24, 1 + (devices == 3), tiles=tiles, is_causal=True
@@ -85,6 +86,7 @@ def test_transformer(devices, tiles, explicit):
 
 
 @pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.long
 def test_single_layers_beside_a_data_axis(explicit):
     mesh = make_mesh(explicit, dp=2, tp=4)
     check(mesh, functools.partial(nn.MLP, 48, 72), mlp, P("dp"))
@@ -109,6 +111,7 @@ def test_worker_grads_of_a_domino_layer_cross_no_worker_axis(explicit):
     assert_close(ours, jax.tree.leaves(expected), atol=1e-12)
 
 
+@pytest.mark.long
 def test_parameters_and_dropout_do_not_depend_on_tiles_or_devices():
     def output(devices, tiles, *seeds):
         with jax.set_mesh(make_mesh(tp=devices)):
@@ -189,6 +192,7 @@ def test_eager_calls_compile_once():
     ],
     ids=["MLP", "Transformer", "Llama"],
 )
+@pytest.mark.long
 def test_layers_stack_under_vmap_and_run_under_scan(make):
     layers = {"transform_metadata": {nnx.PARTITION_NAME: None}}
 

@@ -68,6 +68,7 @@ def run(graph, params, x):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_llama(sizes, explicit, options):
     with jax.set_mesh(make_mesh(explicit, **sizes)):
         graph, params = randomized(llama(attention_fn=exact_attention, **options))
@@ -78,6 +79,7 @@ def test_llama(sizes, explicit, options):
 
 
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-5), ("bfloat16", 0.03)])
+@pytest.mark.long
 def test_the_default_attention_over_float32_weights(dtype, tolerance):
     with jax.set_mesh(make_mesh(tp=2)):
         graph, params = randomized(llama(dtype=dtype, remat=True))
@@ -90,6 +92,7 @@ def test_the_default_attention_over_float32_weights(dtype, tolerance):
         assert np.linalg.norm(np.asarray(grad) - exact) < 10 * tolerance * np.linalg.norm(exact)
 
 
+@pytest.mark.long
 def test_local_demo_reads_a_llama_and_its_gradients_stay_in_the_worker():
     with jax.set_mesh(mesh := make_mesh(dp=2, tp=2)):
         graph, params = nnx.split(llama(sequence_parallel=True, param_dtype=jnp.float32))

@@ -12,8 +12,7 @@ EXAMPLE = [ROOT / "examples" / "train_lm.py"]
 
 
 @pytest.mark.slow
-def test_killed_processes_resume_to_the_result_of_one_process(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+def test_killed_processes_resume_to_the_result_of_one_process(tiny, tmp_path):
     out = tmp_path / "two"
     flags = ["--workers", 2, "--update-rule", "sign"]
 

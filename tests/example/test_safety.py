@@ -32,6 +32,7 @@ def terminate_at(step, monkeypatch):
     monkeypatch.setattr(text, "batch", batch_and_signal)
 
 
+@pytest.mark.long
 def test_a_finished_run_survives_other_flags_a_second_writer_and_divergence(train, tmp_path):
     log, before = train(tmp_path, *ADAMW), files(tmp_path)
     assert [row["replica_drift"] for row in log["validation"]] == [0, 0, 0]

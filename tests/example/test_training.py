@@ -55,6 +55,7 @@ def test_demo_resumes_on_another_mesh_and_refuses_another_model(train, tmp_path,
     assert loss == pytest.approx(second["validation"][-1]["loss"], abs=1e-4)
 
 
+@pytest.mark.long
 def test_local_demo_resumes_with_a_payload_in_flight(train, tmp_path, capsys):
     flags = ("--workers", 8, "--optimizer", "local_demo", "--delay", 1)
     first = train(tmp_path, *flags)
@@ -79,6 +80,7 @@ def test_a_batch_that_the_workers_do_not_divide(train, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.long
 def test_a_missing_text_ends_with_one_line(tmp_path):
     command = [
         ROOT / "examples/train_lm.py",

@@ -1,5 +1,6 @@
 """Programs and checkpoints of every release still work."""
 
+import functools
 import json
 import pkgutil
 import subprocess
@@ -75,6 +76,7 @@ def test_state_classes_keep_their_paths_and_fields(release):
     "release, name",
     [pytest.param(r, name, id=f"{r.name}-{name}") for r in RELEASES for name in programs.of(r)],
 )
+@pytest.mark.long
 def test_programs_give_what_they_gave(release, name):
     now, recorded = programs.run(release, name), programs.recorded(release, name)
     assert recorded and now.keys() >= recorded.keys()
@@ -90,6 +92,7 @@ def kept_cases():
 
 
 @pytest.mark.parametrize("release, case", list(kept_cases()))
+@pytest.mark.long
 def test_checkpoints_open_plainly_and_go_on_to_the_same_weights(release, case):
     loop, path = pins.loop(case), release / "checkpoints"
     params, state = loop.start(PARAMS)
@@ -101,15 +104,18 @@ def test_checkpoints_open_plainly_and_go_on_to_the_same_weights(release, case):
     assert_close(end, saved["end"])
 
 
+@functools.cache
+def temporary_bytes():
+    # In a process of its own, since the flags that speed the tests up change XLA's copies.
+    code = "from tests.release import pins; import json; print(json.dumps(pins.temporary_bytes()))"
+    command, variables = [sys.executable, "-c", code], environment() | {"XLA_FLAGS": ""}
+    return json.loads(subprocess.check_output(command, env=variables))
+
+
 @pytest.mark.slow
 @every_release
 def test_temporary_memory_has_not_grown(release):
     if not (release / f"temporary_bytes_jax_{pins.JAX}.json").exists():
         pytest.skip(f"{release.name} was not measured on JAX {pins.JAX}")
-    # In a process of its own, since the flags that speed the tests up change XLA's copies.
-    code = "from tests.release import pins; import json; print(json.dumps(pins.temporary_bytes()))"
-    printed = subprocess.check_output(
-        [sys.executable, "-c", code], env=environment() | {"XLA_FLAGS": ""}
-    )
-    now, pinned = json.loads(printed), read(release, f"temporary_bytes_jax_{pins.JAX}")
+    now, pinned = temporary_bytes(), read(release, f"temporary_bytes_jax_{pins.JAX}")
     assert {name: now[name] for name in pinned if now[name] > 1.02 * pinned[name]} == {}

@@ -24,6 +24,7 @@ def weights(path):
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda x: f"{x.parts[-3]}-{x.stem}")
+@pytest.mark.long
 def test_a_run_loads_and_its_sites_resume_to_the_same_weights(archive, tmp_path):
     shutil.unpack_archive(archive, tmp_path)
     tx, other = stores.RECIPES[archive.stem](), random_tree(SHAPES, seed=9)

@@ -77,6 +77,7 @@ def test_a_released_store_loads_leaf_by_leaf(tmp_path):
 
 @pytest.mark.usefixtures("all_leaves_are_large")
 @pytest.mark.parametrize("make", [local_demo, functools.partial(diloco, delay=1)])
+@pytest.mark.long
 def test_a_site_that_donates_frees_its_arguments_and_trains_the_same(make, tmp_path):
     def join():
         return dx.sites.join(tmp_path / "store", make(), name="a", donate=True)
@@ -96,6 +97,7 @@ def test_a_site_that_donates_frees_its_arguments_and_trains_the_same(make, tmp_p
     assert_close(state.shared, on_a_mesh(make(axis_name="dp"), 1, 12))
 
 
+@pytest.mark.long
 def test_a_site_that_donates_may_stand_in_wrappers(tmp_path):
     def run(donate):
         with dx.sites.join(tmp_path / str(donate), local_demo(), name="a", donate=donate) as site:

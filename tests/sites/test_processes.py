@@ -1,7 +1,6 @@
 """Sites as real processes, on a folder and on S3."""
 
 import re
-import uuid
 
 import numpy as np
 import pytest
@@ -33,10 +32,15 @@ def test_sites_of_one_and_of_two_processes_give_the_weights_of_a_mesh(place, tmp
     assert_close([dict(np.load(out)) for out in outs], [expected] * 4)
 
 
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calm")
+    with faults.Run(stores.Folder(folder / "store"), folder / "sites", 160) as run:
+        return faults.ending(*[site.start() for site in [run.site(n, 0.1) for n in "abc"]])
+
+
 @pytest.mark.timeout(600)
-def test_sites_come_and_go(place, tmp_path):
-    with faults.Run(stores.Folder(tmp_path / uuid.uuid4().hex), tmp_path / "calm", 160) as run:
-        undisturbed = faults.ending(*[site.start() for site in [run.site(n, 0.1) for n in "abc"]])
+def test_sites_come_and_go(place, undisturbed, tmp_path):
     with faults.Run(place, tmp_path / "eventful", 160) as run:
         end, _ = faults.eventful(run)
     assert end["largest difference of a weight"] < 1e-6
