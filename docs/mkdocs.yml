@@ -30,6 +30,7 @@ nav:
   - docs/choosing.md
   - docs/existing_loop.md
   - docs/sites.md
+  - docs/memory.md
   - docs/clusters.md
   - docs/checkpoints.md
   - docs/own_exchange.md

@@ -31,6 +31,8 @@ DEMO = dx.demo(0.1, axis_name="dp")
         ("demo", "muon_beta", [1, -0.1]),
         ("demo", "weight_decay", [-1]),
         ("demo", "muon_weight_dimension_numbers", [{}]),
+        ("local_demo", "state_dtype", ["float16", "bf16", None]),
+        ("local_demo", "fast_muon", ["yes"]),
         ("onebit_adam", "freeze_step", [0, -5, 0.15]),
         ("onebit_adam", "b1", [1]),
         ("onebit_adam", "b2", [1, -0.1]),

@@ -113,9 +113,15 @@ def test_a_site_works_on_a_sharded_stack_in_about_two_shards():
         {"w": jax.ShapeDtypeStruct((2048, 16, 8192), "f4")}, mesh, jax.P("fsdp")
     )
     layers = {"w": optax.contrib.MuonDimensionNumbers(0, 2)}
-    tx = dx.local_demo(0.1, top_k=168, outer_momentum=0, muon_weight_dimension_numbers=layers)
-    shard, step = memory.on_device(params), memory.compiled_step(memory.site_tx(tx, params), params)
+    tx = dx.local_demo(0.1, top_k=168, muon_weight_dimension_numbers=layers)
+    shard, step = (
+        memory.on_device(params),
+        memory.compiled_step(memory.site_tx(tx, params), params, donate=True),
+    )
     needs = dict(memory.sync_programs(tx, params, donate=True), step=memory.extra(step))
+    # The shared momentum passes through the step on the host, and visits the device to land.
+    assert step.output_shardings[1].outer.trace["w"].memory_kind == "pinned_host"
+    needs["land"] -= shard
     assert {name: size / shard for name, size in needs.items() if size > 3.1 * shard} == {}
     assert dx.traffic(step).received < 2 * shard
 

@@ -179,23 +179,21 @@ def test_resizing_keeps_the_payload_that_was_in_flight(sizes):
     assert_close(end, optax.tree.add(at(history, -1), owed))
 
 
-@pytest.mark.parametrize("step", [0.0, 2e-4])
-def test_bfloat16_loses_neither_small_steps_nor_a_slow_decay(step):
+@pytest.mark.parametrize("step, decay", [(0.0, 0.999), (1e-3, 1.0)])
+def test_bfloat16_loses_neither_small_steps_nor_a_slow_decay(step, decay):
     """Both are below half of the last bit, so that rounding to the nearest would lose them all."""
-    decay, start = 1 - 1e-3, jnp.linspace(1, 2, 4096).astype(jnp.bfloat16)
-    ours = dx.local_demo(step, every=256, decay=decay if step == 0 else 1, state_dtype="bfloat16")
-    params = jnp.zeros(4096)
+    sizes = np.geomspace(2**-40, 2**40, 4096) if step == 0 else np.linspace(1, 2, 4096)
+    start, grads = jnp.bfloat16(sizes), -jnp.linspace(0.9, 1.1, 4096)
 
-    def call(state, _):
-        return ours.update(-jnp.ones(4096), state, params)[1], None
+    def change(dtype):
+        tx = dx.local_demo(step, every=256, decay=decay, state_dtype=dtype)
+        state = tx.init(grads)._replace(progress=start.astype(dtype))
+        end, _ = jax.lax.scan(lambda x, _: (tx.update(grads, x, grads)[1], None), state, length=255)
+        assert end.progress.dtype == dtype
+        return np.mean(np.float32(end.progress) / np.float32(start) - 1)
 
-    state, _ = jax.lax.scan(call, ours.init(params)._replace(progress=start), length=255)
-    change = np.float32(state.progress) - np.float32(start)
-    # A vector takes 0.3 of the rate.
-    expected = 255 * 0.3 * step if step else (decay**255 - 1) * np.float32(start).mean()
-    assert state.progress.dtype == jnp.bfloat16 and change.mean() == pytest.approx(
-        expected, rel=0.03
-    )
+    exact = change("float32")
+    assert abs(exact) > 0.04 and change("bfloat16") == pytest.approx(exact, rel=0.03)
 
 
 def test_rounding_keeps_what_is_exact_or_not_finite():

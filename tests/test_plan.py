@@ -1,5 +1,6 @@
 """`plan`'s leaves, and its times against the recorded benchmarks."""
 
+import functools
 import pickle
 
 import jax
@@ -9,8 +10,8 @@ from flax import nnx
 from lm.model import LanguageModel
 
 import demo_optax as dx
-from benchmarks import pages
-from benchmarks.sites import contest
+from benchmarks import pages, shapes
+from benchmarks.sites import contest, memory
 from benchmarks.slow_link.optimizers import OPTIMIZERS
 from demo_optax.analysis.plan import _advice
 from demo_optax.analysis.plan._link import Link
@@ -32,6 +33,7 @@ def test_local_demos_leaves():
         ("embed", "rows", (64, 64)),
         ("kernel", "muon", (64, 64)),
     ]
+    assert [leaf.matrices for leaf in plan.leaves] == [(1, 1, 256), (1, 1024, 64), (3, 128, 256)]
     # A byte for each of a tile's 32 groups, and a scale for each matrix.
     assert plan.leaves[2].upload == pytest.approx(3 * (8 * 32 + 2), abs=16)
     assert pickle.loads(pickle.dumps(plan)).leaves == plan.leaves
@@ -119,6 +121,48 @@ def test_the_advice_hides_the_link_and_twice_the_coefficients_would_not():
     assert advice.methods["demo"].on_sites is None
     more = dx.local_demo(0.1, every=16, top_k=2 * advice.top_k, delay=1, axis_name="dp")
     assert _advice._times(dx.plan(more, PARAMS, "dp", 4), Link(**link)).on_sites > 0.2
+
+
+def test_a_sites_recipe_sends_what_it_would_on_a_mesh():
+    link = {"bandwidth": 1e5, "round_trip": 0.1, "step_time": 0.2}
+    site = dx.plan(dx.local_demo(0.1), PARAMS, workers=3, **link)
+    mesh = dx.plan(dx.local_demo(0.1, axis_name="dp"), PARAMS, "dp", 3)
+    for name in ("upload", "download_per_step", "break_even_workers", "leaves"):
+        assert getattr(site, name) == getattr(mesh, name)
+    assert site.link.methods["this optimizer"] == _advice._times(mesh, Link(**link))
+    with pytest.raises(ValueError, match="With no axis_name, plan is for sites"):
+        dx.plan(dx.local_demo(0.1, axis_name="dp"), PARAMS)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        pytest.param(row, marks=[] if row["layers"] == "scanned" else [pytest.mark.long])
+        for row in pages.rows("site_memory.json", "Peak")
+    ],
+    ids=lambda row: f"{row['model']}-{row['layers']}-{row['settings']}",
+)
+def test_the_peak_agrees_with_the_compiled_programs(row):
+    mesh = jax.sharding.AbstractMesh((row["cards"],), ("fsdp",))
+    params = shapes.llama(row["model"], row["layers"] == "scanned", mesh)
+    settings, donate = memory.SETTINGS[row["settings"]]
+    plan = dx.plan(dx.local_demo(0.1, **settings), params, workers=memory.SITES, donate=donate)
+    assert plan.peak / 1e9 == pytest.approx(max(row["step, GB"], row["sync, GB"]), rel=0.15)
+    assert not donate or row["× AdamW"] <= 1.25
+
+
+def test_a_card_that_is_too_small_is_told_what_to_change():
+    def room(memory, donate=False, **settings):
+        tx = dx.local_demo(0.1, **settings)
+        return dx.plan(tx, shapes.llama("1.1B"), memory=memory, donate=donate).room
+
+    assert room(24e9).left < 0
+    assert all(x in repr(room(24e9)) for x in ("does not fit", "state_dtype", "donate=True"))
+    lean = functools.partial(room, donate=True, state_dtype="bfloat16")
+    assert lean(24e9).left > 4e9 and lean(24e9).changes == ()
+    assert lean(8e9).changes == ("shard the weights over 4 times as many devices",)
+    with pytest.raises(ValueError, match="memory must be a number"):
+        room("24 GB")
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,8 @@ def claims(results: Results) -> dict[str, tuple[Run, Run]]:
         "delay=1": (variant(delay=1), ADAMW),
         "every=16, top_k=168": (variant(**RARE), ADAMW),
         "delay=1, every=16, top_k=168": (variant(**SITES), ADAMW),
+        "as on sites, fast_muon": (variant(**SITES, fast_muon=True), variant(**SITES)),
+        "as on sites, bfloat16 state": (variant(**SITES, state_dtype="bfloat16"), variant(**SITES)),
         "every=6": (variant(every=6), ADAMW),
         "a quarter of the payloads lost": (variant(lost=0.25), DEFAULTS),
         "every=2, top_k=72": (variant(every=2, top_k=72), SMALL_WORKLOAD["Muon, dense"]),

@@ -8,14 +8,14 @@ from benchmarks.quality.workload import Run
 
 def claim(name: str, ours: Run, baseline: Run, seeds: tuple[int, ...], results: Results) -> Row:
     own, other = (local.losses(side, results, seeds) for side in (ours, baseline))
-    cost = traffic.cost(ours)
+    cost, itself = traffic.cost(ours), "without" if baseline.settings else "defaults"
     return {
         "run": name,
         "parameters": cost.dense // 2,
         "× less than bfloat16": traffic.compiled_saving(ours),
         "× less download": cost.dense_download / cost.download,
         "loss": f"{own.mean():.3f}",
-        "against": {"adamw": "AdamW", "muon": "Muon", "local_demo": "defaults"}[baseline.optimizer],
+        "against": {"adamw": "AdamW", "muon": "Muon", "local_demo": itself}[baseline.optimizer],
         "its loss": f"{other.mean():.3f}",
         "gap": f"{own.mean() - other.mean():+.3f}",
         "by seed": ", ".join(f"{gap:+.3f}" for gap in own - other),

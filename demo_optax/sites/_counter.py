@@ -68,7 +68,9 @@ class Counter:
             if before is not None and place[:2] == before[:2] and place.steps > before.steps:
                 self._measure(place.steps - before.steps)
             return place
-        self._latest = _gathered(*counts)
+        # On one device, so that the other processes need not take part.
+        with jax.set_mesh(None):
+            self._latest = _gathered(*(jnp.asarray(x).addressable_data(0) for x in counts))
         return None
 
     def start_from(self, place: Place) -> None:

@@ -15,14 +15,17 @@ if __name__ == "__main__":
 
     import demo_optax as dx
     from demo_optax._base import _host
+    from demo_optax.sites import _parts
     from tests.helpers import make_mesh, place, random_tree
     from tests.sites.helpers import PARAMS, SHAPES, local_demo, train
 
     # The site of two processes comes with other weights, and so loads the first snapshot.
     params = random_tree(SHAPES, seed=9) if cluster else PARAMS
+    if cluster:  # It also works as a large site does.
+        _parts.MOST_AT_ONCE = 0
     specs = {"w": jax.P("a") if cluster else jax.P(None, "a")}
     mesh = make_mesh(explicit=not cluster, a=4 if cluster else min(2, jax.device_count()))
-    options = {"name": worker, "quorum": 3, "keep_pace": False}
+    options = {"name": worker, "quorum": 3, "keep_pace": False, "donate": bool(cluster)}
     with dx.sites.join(store, local_demo(delay=int(delay)), **options) as site:
         _, state = train(site, 12, int(worker), place(params, mesh, specs))
         np.savez(out, **jax.tree.map(_host.fetch, site.shared_params(state)))

@@ -203,6 +203,7 @@ class Careless:
         ({"tx": diloco(axis_name="dp")}, "axis_name='dp', but a site has none"),
         ({"name": "a\nb"}, "name must be printable"),
         ({"name": "é" * 33}, "1 to 64 bytes"),
+        ({"donate": "yes"}, "donate must be"),
         ({"quorum": 0}, "quorum must be"),
         ({"grace": float("inf")}, "grace must be"),
     ],
