@@ -48,14 +48,35 @@ def _spread(shard: np.ndarray, is_source: bool) -> np.ndarray:
     return np.frombuffer(data, shard.dtype).reshape(shard.shape)
 
 
-def replicate(value: np.ndarray, beside: jax.Array) -> jax.Array:
+def is_on_host(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.sharding.memory_kind == "pinned_host"
+
+
+def on_device(sharding: jax.sharding.Sharding) -> jax.sharding.Sharding:
+    away = sharding.memory_kind == "pinned_host"
+    return sharding.with_memory_kind("device") if away else sharding
+
+
+def to_device(leaf: jax.Array) -> jax.Array:
+    return jax.device_put(leaf, on_device(leaf.sharding)) if is_on_host(leaf) else leaf
+
+
+def to_host(leaf: jax.Array) -> jax.Array:
+    """The same shards in the host's memory, where a step passes them on without reading them."""
+    if is_on_host(leaf) and jax.typeof(leaf).memory_space == jax.memory.Space.Host:
+        return leaf
+    # An array assembled on the host is typed as a device's, and crashes a step that donates.
+    return jax.device_put(to_device(leaf), leaf.sharding.with_memory_kind("pinned_host"))
+
+
+def replicate(value: np.ndarray | jax.Array, beside: jax.Array) -> jax.Array:
     """On all the devices that another array lies on."""
     if not beside.committed:
         return jnp.asarray(value)
     sharding = beside.sharding
     if isinstance(sharding, jax.NamedSharding):
         sharding = jax.NamedSharding(sharding.mesh, jax.P())
-    return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+    return jax.make_array_from_callback(value.shape, sharding, np.asarray(value).__getitem__)
 
 
 def place(value: np.ndarray, like: jax.Array) -> jax.Array:
@@ -66,7 +87,8 @@ def place(value: np.ndarray, like: jax.Array) -> jax.Array:
     value = value.astype(jnp.result_type(like), copy=False)
     if not isinstance(like, jax.Array) or not like.committed:
         return jnp.asarray(value)
-    return jax.make_array_from_callback(like.shape, like.sharding, value.__getitem__)
+    placed = jax.make_array_from_callback(like.shape, on_device(like.sharding), value.__getitem__)
+    return to_host(placed) if is_on_host(like) else placed
 
 
 def lead(fn: Callable[[], T]) -> T:

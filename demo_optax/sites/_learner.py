@@ -88,6 +88,18 @@ class JaxLearner(JaxReader):
         self.own = own
 
 
+def set_aside(state: SiteState) -> SiteState:
+    """With what only `sync` reads in the host's memory."""
+
+    def move(leaf: jax.Array) -> jax.Array:
+        # Moving ties an array to its devices, so it must be on those of the weights.
+        if not leaf.committed and (weights := jax.tree.leaves(state.shared)):
+            leaf = _host.replicate(leaf, weights[0])
+        return _host.to_host(leaf)
+
+    return state._replace(outer=jax.tree.map(move, state.outer), outbox=move(state.outbox))
+
+
 def use_up(tree: PyTree, keep: PyTree) -> None:
     """Frees the arrays that the caller has given up, but may still refer to."""
     kept = set(map(id, jax.tree.leaves(keep)))

@@ -10,20 +10,6 @@ from demo_optax._base._types import PyTree
 from demo_optax.sites import _tx
 
 
-def on_device(sharding: jax.sharding.Sharding) -> jax.sharding.Sharding:
-    return sharding.with_memory_kind("device") if is_on_host(sharding) else sharding
-
-
-def is_on_host(sharding: jax.sharding.Sharding) -> bool:
-    return sharding.memory_kind == "pinned_host"
-
-
-def to_host(tree: PyTree) -> PyTree:
-    """The same shards in the host's memory, where a step passes them on without reading them."""
-    shardings = jax.tree.map(lambda x: x.sharding.with_memory_kind("pinned_host"), tree)
-    return jax.device_put(tree, shardings)
-
-
 class Runner:
     """Each function compiles once for a sharding."""
 
@@ -36,7 +22,7 @@ class Runner:
         With `donate` it uses up its first argument.
         """
         shardings = tuple(
-            on_device(x.sharding) if getattr(x, "committed", True) else None
+            _host.on_device(x.sharding) if getattr(x, "committed", True) else None
             for x in jax.tree.leaves(like)
         )
         key = (fn, shardings, donate)
@@ -69,16 +55,12 @@ class Runner:
     ) -> PyTree:
         """`fn(*args)`, placed as `like` is, or replicated. Arrays on the host visit the device."""
 
-        def visit(x: PyTree) -> PyTree:
-            away = isinstance(x, jax.Array) and is_on_host(x.sharding)
-            return jax.device_put(x, on_device(x.sharding)) if away else x
-
-        result = self.jitted(fn, like, donate)(*jax.tree.map(visit, args))
+        result = self.jitted(fn, like, donate)(*jax.tree.map(_host.to_device, args))
         if like is None:
             return result
         pairs = zip(result, jax.tree.leaves(like), strict=True)
         return _trees.refill(
-            like, [to_host(x) if is_on_host(old.sharding) else x for x, old in pairs]
+            like, [_host.to_host(x) if _host.is_on_host(old) else x for x, old in pairs]
         )
 
     def fetch(self, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:

@@ -182,9 +182,7 @@ class Site:
         make = self._programs.runner.jitted(own_weights, like, donate=False)
         dtypes = _trees.hide([x.dtype for x in like])
         if self._donate:
-            state = state._replace(
-                outer=_runner.to_host(state.outer), outbox=_runner.to_host(state.outbox)
-            )
+            state = _learner.set_aside(state)
             _learner.use_up(like, keep=(state, opt_state))
         own, shared = _tx.views(state)
         weights = make(dtypes, own._replace(inner=None), shared._replace(outer=None))

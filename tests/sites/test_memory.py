@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
+from demo_optax._base import _host
 from demo_optax._layout import _shards, _stacks
 from demo_optax.compression import strips
 from demo_optax.sites import _counter, _format, _parts, _runner, _tx
@@ -83,17 +84,19 @@ def test_a_site_that_donates_frees_its_arguments_and_trains_the_same(make, tmp_p
         return dx.sites.join(tmp_path / "store", make(), name="a", donate=True)
 
     with join() as site:
-        params, state = train(site, 5)
+        params, state = train(site, 5, params=place(PARAMS, make_mesh(a=2), {"w": P("a")}))
         save(tmp_path / "saved", state)
     with join() as site:
-        state = ocp.StandardCheckpointer().restore(tmp_path / "saved", site.tx.init(params))
-        given = stepper(site.tx)(*train(site, 11, state=state), at(TARGETS, (11, 0)))
+        state = ocp.StandardCheckpointer().restore(tmp_path / "saved", state)
+        given = stepper(site.tx)(*train(site, 11, 0, params, state), at(TARGETS, (11, 0)))
         assert jax.tree.leaves(given[1].outer)[0].sharding.memory_kind == "pinned_host"
         _, state = site.sync(*given)
     assert all(
         x.is_deleted() for x in jax.tree.leaves((given[0], given[1].shared, given[1].progress))
     )
-    assert state.outbox.sharding.memory_kind == "pinned_host"
+    for leaf in jax.tree.leaves((state.outer, state.outbox)):
+        assert leaf.sharding.memory_kind == "pinned_host"
+        assert jax.typeof(leaf).memory_space == jax.memory.Space.Host
     assert_close(state.shared, on_a_mesh(make(axis_name="dp"), 1, 12))
 
 
@@ -105,6 +108,15 @@ def test_a_site_that_donates_may_stand_in_wrappers(tmp_path):
             return site.shared_params(train(site, 4, tx=tx)[1])
 
     assert_equal(run(True), run(False))
+
+
+def test_a_large_array_on_the_host_is_read_and_replaced():
+    mesh, value = make_mesh(a=2), np.arange(2**18, dtype=np.float32)
+    for spec in (P(), P("a")):
+        held = _host.to_host(jax.device_put(-value, jax.NamedSharding(mesh, spec)))
+        placed = _host.place(value, held)
+        assert placed.sharding == held.sharding and jax.typeof(placed) == jax.typeof(held)
+        assert_equal(_host.fetch(placed), value)
 
 
 def test_sites_with_other_dtypes_and_inner_steps_share_a_run(tmp_path):
