@@ -107,7 +107,7 @@ def main() -> None:
         ]
     if any(ending != results[0][1] for _, ending in results):
         raise SystemExit("error: the founder, the newcomer and load have different weights.")
-    weights = 4 * optax.tree.size(shapes.llama(args.size)) / 1e9
+    weights = dx.plan(TX, shapes.llama(args.size)).parameters * 4 / 1e9
     rows = [row for found, _ in results for row in found]
     measure.record(args.out, {"Resident memory": rows}, size=args.size, weights_gb=weights)
 

@@ -33,7 +33,9 @@ def later(x: jax.Array, first: jax.Array | None) -> jax.Array:
     """x, computed no sooner than `first`. After a barrier, x could still be made and wait there."""
     if first is None:
         return x
-    return jnp.where(first.max() > jnp.inf, 0, x)
+    # A CPU finds a maximum slowly.
+    witness = lax.platform_dependent(first, cpu=lambda y: y[(0,) * y.ndim], default=jnp.max)
+    return jnp.where(witness > jnp.inf, 0, x)
 
 
 def in_turn(

@@ -133,7 +133,7 @@ def orthogonalize(
 
 # σ·(a + b/(σ² + c)) stays within 42% of 1 for σ from 0.005 to 1. No other a, b and c stay closer.
 RATIONAL = (1.3533, 0.06354, 5.258e-4)
-_SMALL_BLOCK = 512
+_SMALL_BLOCK = 256
 
 
 def rational_step(x: jax.Array) -> jax.Array:
@@ -161,7 +161,7 @@ def _gram(x: jax.Array) -> jax.Array:
         return product(x, x)
     first, second = jnp.array_split(x, 2, rows_i.index("i"))
     mixed = product(first, second)
-    return jnp.block([[product(first, first), mixed], [mixed.mT, product(second, second)]])
+    return jnp.block([[_gram(first), mixed], [mixed.mT, _gram(second)]])
 
 
 def _inverse(x: jax.Array) -> jax.Array:

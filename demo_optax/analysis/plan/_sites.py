@@ -33,7 +33,7 @@ def recipe_of(tx: optax.GradientTransformation, params: optax.Params) -> Recipe:
 def read(tx: optax.GradientTransformation, params: optax.Params, sites: int, donate: bool) -> Plan:
     _checks.size("workers", sites)
     _checks.floating(params)
-    recipe, parameters = recipe_of(tx, params), optax.tree.size(params)
+    recipe, parameters = recipe_of(tx, params), sum(x.size for x in jax.tree.leaves(params))
     payload = codec.payload_bytes(recipe.exchange, _shards.layout(params, None))
     # Each site downloads every other's payload, even one that a mesh would sum on the way.
     round = Collective("all-gather", _AXES, sites, payload)
