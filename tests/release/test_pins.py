@@ -28,6 +28,9 @@ def accepts_the_same_calls(old, new):
     def by_position(parameters):
         return [p for p in parameters if p[1] != "KEYWORD_ONLY"]
 
+    # A parameter that was required may gain a default.
+    required = {name for name, _, default in old if default is None}
+    new = [[name, kind, None if name in required else default] for name, kind, default in new]
     added = [p for p in new if p not in old]
     return (
         all(p in new for p in old)
@@ -47,6 +50,8 @@ def test_signatures_and_defaults(release):
     "new, accepted",
     [
         (lambda a, b=1, d=0, *, c=2, e=3: None, True),
+        (lambda a=0, b=1, *, c=2: None, True),
+        (lambda a, b, *, c=2: None, False),
         (lambda a, b=2, *, c=2: None, False),
         (lambda a, d=0, b=1, *, c=2: None, False),
         (lambda a, *, b=1, c=2: None, False),
