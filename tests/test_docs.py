@@ -73,11 +73,12 @@ def test_the_figures_in_prose_are_the_records():
     calm, eventful = (
         row("site_faults.json", "Runs", name)["loss"] for name in ("undisturbed", "with the events")
     )
+    peak = row("site_memory.json", "Peak", "8B")["× AdamW"]
     recipe = row("quality.md", "Small workload", "DeMo, recipe")["× less than bfloat16"]
     adamw = [float(r["loss"]) for r in pages.rows("quality.md", "The search for AdamW's settings")]
     assert adamw[9] - adamw[0] < 0.01
     phrases = {
-        "README.md": [f"{slow:.1f}× at 20 Mbit/s, and {fast:.1f}× at 100"],
+        "README.md": [f"{slow:.1f}× at 20 Mbit/s, and {fast:.1f}× at 100", f"{peak:.2f}× AdamW's"],
         "docs/benchmarks.md": [
             f"loss of {eventful:.2f}, against {calm:.2f} undisturbed",
             f"At {recipe}× fewer bytes",

@@ -114,16 +114,20 @@ def test_a_site_works_on_a_sharded_stack_in_about_two_shards():
     )
     layers = {"w": optax.contrib.MuonDimensionNumbers(0, 2)}
     tx = dx.local_demo(0.1, top_k=168, muon_weight_dimension_numbers=layers)
-    shard, step = (
-        memory.on_device(params),
-        memory.compiled_step(memory.site_tx(tx, params), params, donate=True),
-    )
+    shard, step = memory.on_device(params), memory.compiled_step(memory.site_tx(tx, params), params)
     needs = dict(memory.sync_programs(tx, params, donate=True), step=memory.extra(step))
-    # The shared momentum passes through the step on the host, and visits the device to land.
-    assert step.output_shardings[1].outer.trace["w"].memory_kind == "pinned_host"
+    # The shared momentum visits the device to land.
     needs["land"] -= shard
     assert {name: size / shard for name, size in needs.items() if size > 3.1 * shard} == {}
     assert dx.traffic(step).received < 2 * shard
+
+
+@pytest.mark.parametrize("fast_muon", [False, True])
+def test_only_fast_muon_multiplies_in_bfloat16(fast_muon):
+    tx = dx.local_demo(0.1, fast_muon=fast_muon)
+    params = shapes.on_mesh(shapes.layer(256)[:1], h100.mesh(fsdp=1), jax.P())
+    text = memory.compiled_step(memory.site_tx(tx, params), params).as_text()
+    assert bool(re.search(r"= \(?bf16\[.*( dot\(|__cublas)", text)) == fast_muon
 
 
 def test_the_warm_up_travels_in_bfloat16():

@@ -14,11 +14,11 @@ WORKERS, STEPS, RATE = 4, 8, 0.01
 # Rounding flips a few signs and selections. Muon's matmuls round far more on an accelerator.
 CLOSE, WITH_MUON = 0.03, 0.3
 ON_AXIS = {"axis_name": "dp"}
-LEAN = {"state_dtype": "bfloat16", "fast_muon": True}
+# `fast_muon` is not among them, since a CPU does other arithmetic for it.
 OPTIMIZERS = {
     "local_demo": (dx.local_demo(RATE, **ON_AXIS), WITH_MUON),
     "local_demo, delay=1": (dx.local_demo(RATE, every=2, delay=1, **ON_AXIS), WITH_MUON),
-    "local_demo, lean": (dx.local_demo(RATE, **LEAN, **ON_AXIS), WITH_MUON),
+    "local_demo, bfloat16": (dx.local_demo(RATE, state_dtype="bfloat16", **ON_AXIS), WITH_MUON),
     "DeMo, k=8": (dx.demo(RATE, top_k=8, **ON_AXIS), CLOSE),
     "DeMo, k=32": (dx.demo(RATE, **ON_AXIS), CLOSE),
     "DeMo, recipe": (dx.demo(RATE, update_rule="local_muon", value_bits=1, **ON_AXIS), WITH_MUON),

@@ -46,31 +46,20 @@ def placed(tree: Any, params: Any) -> Any:
     return jax.tree.map_with_path(place, tree)
 
 
-def on_host(tree: Any) -> Any:
-    def move(x: Any) -> jax.ShapeDtypeStruct:
-        return x.update(sharding=x.sharding.with_memory_kind("pinned_host"))
-
-    return jax.tree.map(move, tree)
-
-
 def extra(compiled: jax.stages.Compiled) -> int:
     """What a program needs beside its arguments."""
     memory = compiled.memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
-def compiled_step(
-    tx: optax.GradientTransformation, params: Any, donate: bool = False
-) -> jax.stages.Compiled:
-    """The gradients are arguments that it may not overwrite. `donate` is a site's."""
+def compiled_step(tx: optax.GradientTransformation, params: Any) -> jax.stages.Compiled:
+    """The gradients are arguments that it may not overwrite."""
 
     def step(params: Any, state: Any, grads: Any) -> Any:
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
     state = placed(jax.eval_shape(tx.init, params), params)
-    if donate:
-        state = state._replace(outer=on_host(state.outer), outbox=on_host(state.outbox))
     shardings = jax.tree.map(lambda x: x.sharding, (params, state))
     options = {"donate_argnums": (0, 1), "out_shardings": shardings}
     return h100.compile_step(step, params, state, params, **options)
@@ -128,9 +117,9 @@ def sync_programs(tx: Any, params: Any, donate: bool) -> Iterator[tuple[str, int
 
 def site_row(params: Any, settings: dict[str, Any], donate: bool, adamw: int) -> measure.Row:
     tx = dx.local_demo(1e-3, weight_decay=0.1, **settings)
-    step, weights = compiled_step(site_tx(tx, params), params, donate), on_device(params)
+    step, weights = compiled_step(site_tx(tx, params), params), on_device(params)
     state = placed(jax.eval_shape(site_tx(tx, params).init, params), params)
-    # XLA's own figure for the arguments would count those on the host too.
+    # Those lie on the host, which a compiler with no card cannot be told.
     held = weights + on_device(state._replace(outer=None, outbox=None) if donate else state)
     working = max(size for _, size in sync_programs(tx, params, donate))
     if not donate:

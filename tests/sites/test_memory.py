@@ -131,12 +131,13 @@ def test_sites_with_other_dtypes_and_inner_steps_share_a_run(tmp_path):
     assert narrow.shared["w"].dtype == jnp.float32 and narrow.rounds == 6
 
 
-def test_a_sharded_step_gives_each_device_whole_matrices(tmp_path, monkeypatch):
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_sharded_step_gives_each_device_whole_matrices(explicit, tmp_path, monkeypatch):
     monkeypatch.setattr(_stacks, "SMALL", 2**10)
     shapes = {"stack": (7, 64, 128), "tall": (1024, 16)} | {f"w{i}": (64, 96) for i in range(4)}
     params, grads = random_tree(shapes), random_tree(shapes, seed=1)
     specs = {name: P(*[None] * (len(shape) - 2), "a") for name, shape in shapes.items()}
-    on_mesh = functools.partial(place, mesh=make_mesh(a=4), specs=specs)
+    on_mesh = functools.partial(place, mesh=make_mesh(explicit, a=4), specs=specs)
     with dx.sites.join(tmp_path, local_demo(), name="a") as site:
         expected, _ = jax.jit(site.tx.update)(grads, site.tx.init(params), params)
         params, state = site.sync(on_mesh(params), site.tx.init(on_mesh(params)))

@@ -141,7 +141,6 @@ def an_nnx_optimizer_on_named_layers():
     auto = {"muon_weight_dimension_numbers": "auto", "chunk_size": 8, "top_k": 4}
     return {
         "local_demo": train(dx.local_demo(1e-2, every=2, top_k=512, delay=1)),
-        "muon": train(dx.demo(1e-2, update_rule="muon", **auto)),
         "local_muon": train(dx.demo(1e-2, update_rule="local_muon", **auto)),
     }
 
