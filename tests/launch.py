@@ -19,7 +19,8 @@ def environment():
     """As a user's shell has it: no device count, and no proxy between the processes."""
     kept = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     kept.pop("JAX_NUM_CPU_DEVICES", None)
-    return kept | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "examples")))}
+    paths = [str(ROOT), str(ROOT / "examples"), kept.get("PYTHONPATH")]
+    return kept | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def run_together(commands, logs, seconds=300):
