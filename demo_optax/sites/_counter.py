@@ -57,11 +57,8 @@ class Counter:
         """Where the site is now, or None if it must be short of the `planned` steps."""
         counts, self._calls = (state.run, state.round, state.steps), self._calls + 1
         # A trainer that asks in every step is about to wait anyway.
-        habit, self._asked_before, self._asked = (
-            self._asked and self._asked_before,
-            self._asked,
-            False,
-        )
+        habit = self._asked and self._asked_before
+        self._asked_before, self._asked = self._asked, False
         before = self.read
         if before is None or habit or self._may_end(before, planned) or _are_ready(counts):
             place = Place(*(int(_host.fetch(x)) for x in counts))

@@ -39,9 +39,10 @@ def load(store: Location, tx: optax.GradientTransformation, params: optax.Params
         raise ValueError(f"store {store} holds no run. Give the one that the sites joined.")
     weights = jax.tree.map(_in_float32, params)
     recipe = recipe_for(weights)
-    if _settings.differences(_settings.describe(recipe, weights), run):
+    if _settings.differences(settings := _settings.describe(recipe, weights), run):
         recipe = recipe_for(weights, _settings.labels(run, weights))
-    _settings.compare(_settings.describe(recipe, weights), run)
+        settings = _settings.describe(recipe, weights)
+    _settings.compare(settings, run)
     outer = jax.tree.map(jnp.array, recipe.outer.init(weights))
     with jax.set_mesh(None):
         programs = _parts.choose(recipe, _tx.whole_tensors(weights), _runner.Runner(), donate=True)

@@ -133,10 +133,8 @@ class InParts(Whole):
             rows = np.zeros((senders, size), np.uint8)
             for row, payload in zip(rows, payloads, strict=False):
                 row[:] = np.frombuffer(payload, np.uint8, size, start)
-            planes[bits], start = (
-                _host.replicate(rows.reshape(senders, bits, -1), beside),
-                start + size,
-            )
+            planes[bits] = _host.replicate(rows.reshape(senders, bits, -1), beside)
+            start += size
         return planes
 
 

@@ -129,10 +129,8 @@ def site_tx(recipe_for: RecipeFor, splits: Splits) -> optax.GradientTransformati
     def init(params: optax.Params) -> SiteState:
         _checks.floating(params)
         # A copy, since a step may donate both the parameters and the state.
-        recipe, weights = (
-            recipe_for(params),
-            jax.tree.map(lambda x: jnp.array(x, "float32"), params),
-        )
+        weights = jax.tree.map(lambda x: jnp.array(x, "float32"), params)
+        recipe = recipe_for(params)
         shared, own = equations.start(recipe, weights)
         # Orbax cannot save an empty array.
         outbox = payload_bytes(recipe, weights) if recipe.timing.overlap else 1
