@@ -42,12 +42,19 @@ def step_temporaries(shards: Sequence[int], sharded: bool) -> int:
     return (8 if sharded else 4) * max(shards, default=0)
 
 
-def of_a_site(recipe: Recipe, params: optax.Params, payload: int, sites: int, donate: bool) -> int:
+def of_a_site(
+    recipe: Recipe,
+    params: optax.Params,
+    state: tuple[equations.Shared, equations.Own],
+    payload: int,
+    sites: int,
+    donate: bool,
+) -> int:
     """The larger of a step, which holds the gradients, and of `sync`, which does not."""
     leaves = jax.tree.leaves(params)
     shards = list(map(shard_entries, leaves))
     sharded = shards != [leaf.size for leaf in leaves]
-    shared, own = jax.eval_shape(lambda x: equations.start(recipe, _trees.float32(x)), params)
+    shared, own = state
     trainers, weights, outer, progress, inner = (
         bytes_beside(tree, params) for tree in (params, *shared[:2], own.progress, own.inner)
     )

@@ -51,7 +51,7 @@ def read(tx: optax.GradientTransformation, params: optax.Params, sites: int, don
         traffic=Traffic((round,), (), _AXES),
         upload_per_step=round.bytes / every,
         download_per_step=round.received / every,
-        peak=_memory.of_a_site(recipe, params, payload, sites, donate),
+        peak=_memory.of_a_site(recipe, params, state, payload, sites, donate),
         _source=Source(functools.partial(_notes_of, tx, params), params, [Found(round, every)]),
     )
 
