@@ -37,7 +37,7 @@ def compress(p, top_k):
 
 
 def local_demo(
-    x, targets, weights, rate, embedding, *, every, top_k, delay, weight_decay, **settings
+    x, targets, weights, rate, embedding, *, every, top_k, overlap, weight_decay, **settings
 ):
     """The shared weights after each step. A worker's loss is half its squared distance to a target.
 
@@ -58,18 +58,17 @@ def local_demo(
             steps = map(newton_schulz, steps)
         steps = np.array([step / rms(step) for step in steps])
         progress = settings["decay"] * progress - inner_share * rate(t) * steps
-        if (t + 1) % every == 0:
-            if not delay:
-                flying = np.array([compress(p, top_k) for p in progress]), weights[t]
-            if flying is not None and flying[1].any():
-                sent, w = flying
-                progress[w > 0] -= settings["decay"] ** (every * delay) * sent[w > 0]
-                mean = np.average(sent, axis=0, weights=w)
-                mean *= outer_share * gain * every**0.5 * rate(t) / rms(mean)
-                shared = mu * shared + mean
-                x = x * np.exp(-every * rate(t) * weight_decay) + mean + mu * shared
-            if delay:
-                flying = np.array([compress(p, top_k) for p in progress]), weights[t]
+        if (t + 1) % every == 0 and not overlap:
+            flying = t, np.array([compress(p, top_k) for p in progress]), weights[t]
+        if flying is not None and t == flying[0] + overlap and flying[2].any():
+            _, sent, w = flying
+            progress[w > 0] -= settings["decay"] ** overlap * sent[w > 0]
+            mean = np.average(sent, axis=0, weights=w)
+            mean *= outer_share * gain * every**0.5 * rate(t) / rms(mean)
+            shared = mu * shared + mean
+            x = x * np.exp(-every * rate(t) * weight_decay) + mean + mu * shared
+        if (t + 1) % every == 0 and overlap:
+            flying = t, np.array([compress(p, top_k) for p in progress]), weights[t]
         history.append(x)
     return np.array(history)
 

@@ -49,10 +49,12 @@ def rate(step):
     return 0.1 / (1 + 0.1 * step)
 
 
-@pytest.mark.parametrize("delay", [0, 1])
-@pytest.mark.parametrize("top_k, outer_momentum", [(32, 0.4), (168, 0)])
-def test_local_demo_matches_the_reference(delay, top_k, outer_momentum):
-    settings = {"every": 3, "top_k": top_k, "delay": delay, "weight_decay": 0.2, "decay": 0.9}
+@pytest.mark.parametrize(
+    "top_k, outer_momentum, overlap",
+    [(32, 0.4, 0), (32, 0.4, 3), (168, 0, 0), (168, 0, 2), (168, 0, 3)],
+)
+def test_local_demo_matches_the_reference(overlap, top_k, outer_momentum):
+    settings = {"every": 3, "top_k": top_k, "overlap": overlap, "weight_decay": 0.2, "decay": 0.9}
     settings |= {"momentum": 0.6, "outer_momentum": outer_momentum}
     settings |= {"outer_gain": 0.7, "lookahead": 0.4}
     # The second case also has sharded workers.
@@ -64,15 +66,28 @@ def test_local_demo_matches_the_reference(delay, top_k, outer_momentum):
         )
         assert_close(ours[name], expected, atol=1e-4)
     logged = dx.metrics(state)
-    assert (logged["local/rounds"], logged["local/contributors"]) == ((2, 0) if delay else (3, 3))
+    assert (logged["local/rounds"], logged["local/contributors"]) == ((2, 0) if overlap else (3, 3))
 
 
 @pytest.mark.parametrize(
-    "every, delay, momentum, gain", [(16, 0, 0.5, 0.5), (2, 1, 0, 1), (16, 1, 0, 0.5)]
+    "every, late, momentum, gain",
+    [
+        (16, {}, 0.5, 0.5),
+        (2, {"delay": 1}, 0, 1),
+        (16, {"delay": 1}, 0, 0.5),
+        (16, {"overlap": 16}, 0, 0.5),
+        (16, {"overlap": 4}, 9 / 32, 23 / 32),
+    ],
 )
-def test_a_late_shared_step_stays_short(every, delay, momentum, gain):
-    settings = dx.local_demo(0.1, every=every, delay=delay).recipe(PARAMS).settings
+def test_a_late_shared_step_stays_short(every, late, momentum, gain):
+    settings = dx.local_demo(0.1, every=every, **late).recipe(PARAMS).settings
     assert (settings["outer_momentum"], settings["outer_gain"]) == (momentum, gain)
+
+
+@pytest.mark.parametrize("late", [{"overlap": x} for x in (-1, 5, 1.0)] + [{"overlap": 2, "delay": 1}])
+def test_a_bad_overlap(late):
+    with pytest.raises(ValueError, match="overlap must be a whole number|Remove delay"):
+        dx.local_demo(0.1, **late)
 
 
 def test_the_defaults_of_local_steps_are_diloco():
@@ -82,7 +97,7 @@ def test_the_defaults_of_local_steps_are_diloco():
         assert_close(ours[name], reference.diloco(x, TARGETS[name], every=3), atol=1e-4)
 
 
-@pytest.mark.parametrize("delay", [0, 1])
+@pytest.mark.parametrize("overlap", [0, 1, 3])
 @pytest.mark.parametrize(
     "exchange",
     [
@@ -91,8 +106,8 @@ def test_the_defaults_of_local_steps_are_diloco():
     ],
     ids=["dense", "sparse"],
 )
-def test_no_progress_is_lost_or_applied_twice(exchange, delay):
-    settings = {"every": 3, "delay": delay, "exchange": exchange, "lookahead": 0}
+def test_no_progress_is_lost_or_applied_twice(exchange, overlap):
+    settings = {"every": 3, "overlap": overlap, "exchange": exchange, "lookahead": 0}
     tx = dx.local_steps(optax.sgd(0.1), optax.sgd(1.0), axis_name="dp", **settings)
     history, state = run(tx)
     for name, x in PARAMS.items():
@@ -135,14 +150,14 @@ def test_bad_worker_weights(weights):
         jax.eval_shape(jax.vmap(step, axis_name="dp"), at(TARGETS, 0))
 
 
-@pytest.mark.parametrize("delay", [0, 1])
-def test_a_coefficient_is_one_byte_and_travels_when_it_should(delay):
+@pytest.mark.parametrize("overlap", [0, 1, 4])
+def test_a_coefficient_is_one_byte_and_travels_when_it_should(overlap):
     shapes = {"w": (256, 512)}
-    loop = Loop(dx.local_demo(0.1, delay=delay, axis_name="dp"), make_mesh(dp=2))
+    loop = Loop(dx.local_demo(0.1, overlap=overlap, axis_name="dp"), make_mesh(dp=2))
     compiled = loop.compiled(*loop.start(random_tree(shapes)), random_tree(shapes, 1, 2))
     (only,) = dx.traffic(compiled).collectives
     # 32 tiles of 32 coefficients, and a scale. Packing rounds the scales up to eight.
-    assert (only.branch, only.bytes) == (("", 1040 / 4) if delay else ("sync", 1040))
+    assert (only.branch, only.bytes) == (("", 1040 / 4) if overlap == 4 else ("sync", 1040))
     assert dx.plan(loop.tx, random_tree(shapes), "dp", 2).upload_per_step == 1040 / 4
 
 

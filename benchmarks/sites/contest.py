@@ -17,6 +17,8 @@ from examples.lm.model import LanguageModel
 
 CONTEXT, SITES, ROWS, VALIDATION_ROWS, VALIDATE_EVERY = 64, 2, 4, 64, 16
 
+Settings = dict[str, Any]
+
 
 def adamw(peak: float, axis_name: str) -> optax.GradientTransformation:
     # XLA:CPU would pay the round trip for each leaf.
@@ -24,23 +26,21 @@ def adamw(peak: float, axis_name: str) -> optax.GradientTransformation:
     return optax.chain(one_all_reduce, CLIP, optax.adamw(rate(peak), **ADAM))
 
 
-def local_demo(peak: float, axis_name: str | None) -> optax.GradientTransformation:
-    rounds = {"every": 16, "top_k": 168, "delay": 1}
-    return dx.local_demo(rate(peak), weight_decay=0.1, axis_name=axis_name, **rounds)
+def local_demo(peak: float, axis_name: str | None, **rounds: Any) -> optax.GradientTransformation:
+    settings = {"top_k": 168, "fast_muon": True, "weight_decay": 0.1}
+    return dx.local_demo(rate(peak), axis_name=axis_name, **settings, **rounds)
 
 
-def diloco(peak: float, axis_name: str | None) -> optax.GradientTransformation:
-    inner, outer = optax.adamw(rate(peak), **ADAM), optax.sgd(1.0, momentum=0.5, nesterov=True)
-    exchange = dx.exchange.Dense("float16")
-    return dx.local_steps(inner, outer, every=48, exchange=exchange, axis_name=axis_name)
+def diloco(
+    peak: float, axis_name: str | None, momentum: float, **rounds: Any
+) -> optax.GradientTransformation:
+    inner, outer = optax.adamw(rate(peak), **ADAM), optax.sgd(1.0, momentum, nesterov=True)
+    exchange = dx.exchange.Dense("bfloat16")
+    return dx.local_steps(inner, outer, exchange=exchange, axis_name=axis_name, **rounds)
 
 
-# Each optimizer, and the rates of its search.
-ENTRANTS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
-    "AdamW, bfloat16": (adamw, (0.001, 0.0005, 0.002)),
-    "local_demo": (local_demo, (0.003, 0.0015, 0.006)),
-    "DiLoCo": (diloco, (0.001, 0.0005, 0.002)),
-}
+DENSE, OURS, PEER = "AdamW, bfloat16", "local_demo", "DiLoCo"
+ENTRANTS: dict[str, Callable[..., Any]] = {DENSE: adamw, OURS: local_demo, PEER: diloco}
 
 
 class Task:
@@ -58,9 +58,10 @@ class Task:
         return rows.reshape(SITES, ROWS, -1)
 
 
-def steps_to_target(name: str, peak: float, seed: int, most: int, args: argparse.Namespace) -> Any:
+def steps_to_target(name: str, settings: Settings, seed: int, most: int, args: Any) -> int | None:
     """The steps until the validation loss is the target's, or None if `most` are too few."""
-    task, tx = Task(args, seed), ENTRANTS[name][0](peak, "dp")
+    task, tx = Task(args, seed), ENTRANTS[name](axis_name="dp", **settings)
+    every, overlap = settings.get("every", VALIDATE_EVERY), settings.get("overlap", 0)
     tx = tx if name.startswith("AdamW") else optax.chain(CLIP, tx)
     grad = jax.custom_batching.sequential_vmap(jax.grad(task.loss))
 
@@ -74,17 +75,6 @@ def steps_to_target(name: str, peak: float, seed: int, most: int, args: argparse
     state = jax.jit(jax.vmap(tx.init, None, axis_size=SITES, axis_name="dp"))(params)
     for count in range(1, most + 1):
         params, state = step(params, state, task.batches(count - 1))
-        if count % VALIDATE_EVERY == 0 and task.loss(params, task.held_out) <= args.target:
+        if (count - overlap) % every == 0 and task.loss(params, task.held_out) <= args.target:
             return count
     return None
-
-
-def search(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    """Picks a rate on seed 0, where a run stops once it has lost. Then it counts on seed 1."""
-    tried: dict[float, int | None] = {}
-    for peak in ENTRANTS[name][1]:
-        most = min(filter(None, tried.values()), default=args.most_steps)
-        tried[peak] = steps_to_target(name, peak, 0, most, args)
-    best = min(tried, key=lambda peak: tried[peak] or np.inf)
-    steps = steps_to_target(name, best, 1, args.most_steps, args)
-    return {"rate": best, "steps": steps, "steps on seed 0, by rate": tried}

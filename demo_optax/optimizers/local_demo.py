@@ -18,7 +18,6 @@ from demo_optax.optimizers import _architecture, _finish, _local_rules, local_st
 from demo_optax.optimizers._architecture import Part
 from demo_optax.rounds import equations
 from demo_optax.rounds.equations import Recipe
-from demo_optax.rounds.timing import Timing
 
 # Released states were pickled with this name.
 _Moments = _local_rules.Moments
@@ -50,6 +49,7 @@ def local_demo(
     decay: jax.typing.ArrayLike | None = None,
     state_dtype: jax.typing.DTypeLike = "float32",
     fast_muon: bool = False,
+    overlap: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """DeMo with local steps. Its defaults upload 1,000× less than bfloat16 gradients.
 
@@ -72,7 +72,7 @@ def local_demo(
         every: The number of steps between exchanges.
         top_k: How many of a tile's 4,096 coefficients are sent. Each takes
             `1 + ⌈log₂(4096/top_k)⌉` bits.
-        delay: With 1, a round's mean is applied a round later, and travels during that round.
+        delay: With 1, the same as `overlap=every`.
         weight_decay: The decoupled weight decay of a step, or a schedule for it. It is applied to
             the shared weights once a round.
         weight_decay_mask: A tree of booleans, or a function from the parameters to one, that
@@ -81,11 +81,11 @@ def local_demo(
             that returns one. By default they are read from the leaves' paths, shapes and Flax
             metadata. A leaf with None takes the embeddings' rule, or the vectors' if it is one.
         momentum: The decay of each worker's momentum, in [0, 1).
-        outer_momentum: The decay of the shared momentum, in [0, 1). By default 0.5, or 0 with a
-            delay, which lags as a momentum does. With 0 none is stored, which leaves two float32
-            copies of the weights in place of three.
+        outer_momentum: The decay of the shared momentum, in [0, 1). An overlap lags as a momentum
+            does, so the default is `0.5·(1 − overlap/every)²`. With 0 none is stored, which leaves
+            two float32 copies of the weights in place of three.
         outer_gain: The size of the shared step. By default `1 − outer_momentum`. A late step
-            overshoots sooner, so with a delay that is multiplied by `min(1, 2/√every)`.
+            overshoots sooner, so with an overlap above 4 that is multiplied by `2/√overlap`.
         lookahead: The share of its progress that a worker differentiates at, in [0, 1].
         decay: What the progress is multiplied by in each step, in [0, 1]. By default
             `1 − 0.05/√every`.
@@ -93,6 +93,8 @@ def local_demo(
             rounded at random so that no small step is lost. What is shared stays in float32.
         fast_muon: Whether to orthogonalise less exactly: in bfloat16 on an accelerator, and by
             one rational step on a CPU, where that halves the update's time and trains as well.
+        overlap: The steps between sending a round and applying it, from 0 (the default) to `every`.
+            Sites transfer it meanwhile. It costs loss, so make it no longer than the link needs.
 
     Returns:
         An `optax.GradientTransformationExtraArgs`.
@@ -110,17 +112,17 @@ def local_demo(
     """
     _checks.rate("learning_rate", learning_rate)
     _checks.rate("weight_decay", weight_decay)
-    _checks.size("every", every)
+    timing = local_steps.timing_of(every, delay, overlap)
     _checks.size("top_k", top_k)
     _checks.number("momentum", momentum, 0, 1)
-    _checks.choice("delay", delay, (0, 1))
-    outer_momentum = (0.0 if delay else 0.5) if outer_momentum is None else outer_momentum
+    if outer_momentum is None:
+        outer_momentum = 0.5 * (1 - timing.overlap / every) ** 2
     _checks.number("outer_momentum", outer_momentum, 0, 1)
     if outer_gain is None:
-        outer_gain = (1 - outer_momentum) * min(1, 2 / math.sqrt(every) if delay else 1)
+        outer_gain = (1 - outer_momentum) * min(1, 2 / math.sqrt(timing.overlap or 1))
     _checks.number("outer_gain", outer_gain, 0)
     decay = 1 - 0.05 / math.sqrt(every) if decay is None else decay
-    local_steps.check(every, delay, lookahead, decay)
+    local_steps.check(lookahead, decay)
     _checks.dtype("state_dtype", state_dtype, ("float32", "bfloat16"))
     _checks.choice("fast_muon", fast_muon, (False, True))
     _architecture.is_auto(muon_weight_dimension_numbers)
@@ -158,7 +160,7 @@ def local_demo(
             inner=inner,
             outer=outer,
             exchange=exchange,
-            timing=Timing(every, delay * every),
+            timing=timing,
             lookahead=lookahead,
             decay=decay,
             axis_name=axis_name,

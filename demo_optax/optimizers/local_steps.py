@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import numbers
 from typing import NamedTuple, Protocol
 
 import jax
@@ -36,8 +37,8 @@ class LocalStepsState(NamedTuple):
         position: This worker's index.
         inner: The state of this worker's own optimizer.
         outer: The state of the shared optimizer.
-        flight: With a delay, the payload that is on its way. Otherwise None.
-        layout: The parameters' shapes and, with a delay, what the payload's bytes mean.
+        flight: With an overlap, the payload that is on its way. Otherwise None.
+        layout: The parameters' shapes and, with an overlap, what the payload's bytes mean.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -113,8 +114,8 @@ def _update(
     courier = Courier(recipe.exchange, layout, recipe.axis_name, timing)
     if _describe(courier).keys() != state.layout.keys():
         raise ValueError(
-            "The optimizer state was made for other parameter shapes or, with a delay, for "
-            "another worker count, sharding, every or exchange. For the same model, convert it "
+            "The optimizer state was made for other parameter shapes or, with an overlap, for "
+            "another worker count, sharding, timing or exchange. For the same model, convert it "
             "with demo_optax.resize_workers(state, tx.init(params))."
         )
     weights, x = _weights(worker_weights, layout.workers), _trees.float32(params)
@@ -130,34 +131,50 @@ def _update(
     own = equations.step(recipe, *views(state), grads, state.count, extra)
     state = state._replace(progress=own.progress, inner=own.inner)
 
+    def land(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
+        own, shared = views(state)
+        if state.flight is None:
+            landing = courier.codec(weights, number)
+            payload = equations.encode(landing, own)
+            inbox = courier.deliver(landing, payload)
+        else:
+            landing = courier.codec(state.flight.weights, number - 1)
+            payload, inbox = courier.arrive(landing, state.flight)
+        update, shared = equations.land(recipe, landing, shared, inbox, extra)
+        return update, state._replace(
+            rounds=shared.rounds,
+            contributors=equations.contributors(landing.round.weights),
+            progress=equations.settle(recipe, landing, own, payload, timing.overlap).progress,
+            outer=shared.outer,
+        )
+
+    def send(state: LocalStepsState) -> LocalStepsState:
+        assert state.flight is not None
+        sending = courier.codec(weights, number)
+        payload = equations.encode(sending, views(state)[0])
+        return state._replace(flight=courier.launch(sending, state.flight, payload))
+
+    def counted(state: LocalStepsState) -> LocalStepsState:
+        return state._replace(count=optax.safe_increment(state.count))
+
     @branch("local")
     def stay_local(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
-        return optax.tree.zeros_like(x), state._replace(count=optax.safe_increment(state.count))
+        return optax.tree.zeros_like(x), counted(state)
 
     @branch("sync", timing.every)
     def exchange(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
-        (own, shared), flight = views(state), state.flight
-        sending = courier.codec(weights, number)
-        if flight is None:
-            landing, payload = sending, equations.encode(sending, own)
-            inbox = courier.deliver(sending, payload)
-        else:
-            landing = courier.codec(flight.weights, number - 1)
-            payload, inbox = courier.arrive(landing, flight)
-        update, shared = equations.land(recipe, landing, shared, inbox, extra)
-        own = equations.settle(recipe, landing, own, payload, timing.age(timing.every))
-        if flight is not None:
-            flight = courier.launch(sending, flight, equations.encode(sending, own))
-        return update, state._replace(
-            count=optax.safe_increment(state.count),
-            rounds=shared.rounds,
-            contributors=equations.contributors(landing.round.weights),
-            progress=own.progress,
-            outer=shared.outer,
-            flight=flight,
-        )
+        update, state = land(state)
+        return update, counted(send(state) if timing.overlap == timing.every else state)
 
-    update, state = _branches.cond(timing.sends(phase), exchange, stay_local, state)
+    @branch("send", timing.every)
+    def only_send(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
+        return optax.tree.zeros_like(x), counted(send(state))
+
+    if timing.lands_in_mid_round:
+        index = timing.lands(phase).astype("int32") + 2 * timing.sends(phase).astype("int32")
+        update, state = _branches.switch(index, (stay_local, exchange, only_send), state)
+    else:
+        update, state = _branches.cond(timing.sends(phase), exchange, stay_local, state)
     lookahead, position = jnp.array(recipe.lookahead, jnp.float32), _axis.index(recipe.axis_name)
     state = state._replace(lookahead=lookahead, position=position)
     return _final.mark(_trees.as_updates(update, params)), state
@@ -180,9 +197,23 @@ def _weights(given: jax.typing.ArrayLike | None, workers: int) -> jax.Array:
     return weights / jnp.where(weights.max() > 0, weights.max(), 1)
 
 
-def check(every: int, delay: int, lookahead: Scalar, decay: Scalar) -> None:
+def timing_of(every: int, delay: int, overlap: int | None) -> Timing:
     _checks.size("every", every)
     _checks.choice("delay", delay, (0, 1))
+    if overlap is None:
+        return Timing(every, delay * every)
+    whole = isinstance(overlap, numbers.Integral) and not isinstance(overlap, bool)
+    if not whole or not 0 <= overlap <= every:
+        raise ValueError(
+            f"overlap must be a whole number from 0 to every={every}, got {overlap!r}. Under "
+            "optax.inject_hyperparams, list it in static_args."
+        )
+    if delay and overlap != every:
+        raise ValueError(f"delay=1 means overlap={every}, but overlap is {overlap}. Remove delay.")
+    return Timing(every, int(overlap))
+
+
+def check(lookahead: Scalar, decay: Scalar) -> None:
     _checks.number("lookahead", lookahead, 0, 1, "[]")
     _checks.number("decay", decay, 0, 1, "[]")
 
@@ -227,6 +258,7 @@ def local_steps(
     delay: int = 0,
     lookahead: jax.typing.ArrayLike = 1.0,
     decay: jax.typing.ArrayLike = 1.0,
+    overlap: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Each worker steps alone, and every so often their progress moves the shared weights.
 
@@ -254,10 +286,12 @@ def local_steps(
         exchange: One with a single gather or sum, such as `Dense` or `Sparse`. What it does not
             send stays in p. So each round gets a fresh state, whose `count`, if it has one, is the
             round's number.
-        delay: With 1, a round's mean is applied a round later, and a part of the payload travels
-            in each call between. Until then q stays in p, and decays with it.
+        delay: With 1, the same as `overlap=every`.
         lookahead: The share of its progress that a worker differentiates at, in [0, 1].
         decay: What the progress is multiplied by in each call, in [0, 1].
+        overlap: The calls between sending a round and applying it, from 0 (the default) to `every`.
+            Until then q stays in p, and decays with it. Sites transfer it meanwhile. A mesh does so
+            only with `overlap=every`, when a part travels in each call.
 
     Returns:
         An `optax.GradientTransformationExtraArgs`.
@@ -270,9 +304,9 @@ def local_steps(
     References:
         Douillard et al., DiLoCo, https://arxiv.org/abs/2311.08105
     """
-    check(every, delay, lookahead, decay)
+    timing = timing_of(every, delay, overlap)
+    check(lookahead, decay)
     codec.check(exchange)
     inner, outer = map(optax.with_extra_args_support, (inner, outer))
-    timing = Timing(every, delay * every)
     recipe = Recipe(inner, outer, completed(exchange), timing, lookahead, decay, axis_name)
     return LocalSteps.of(lambda params, labels=(): recipe)

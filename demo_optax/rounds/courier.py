@@ -23,6 +23,8 @@ Parts = tuple[jax.Array, ...]
 class Flight(NamedTuple):
     """A round's payloads, each cut into a part for each step of its way.
 
+    One that lands in mid-round is not cut, and has no inbox: it waits in the outbox until then.
+
     Attributes:
         weights: The workers' weights in that round. All are 0 if nothing is on its way.
         outbox: This worker's payload, as arrays of shape (devices, steps, length).
@@ -31,7 +33,7 @@ class Flight(NamedTuple):
 
     weights: jax.Array
     outbox: PerDevice
-    inbox: PerDevice
+    inbox: PerDevice | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +69,10 @@ class Courier:
 
     def no_flight(self) -> Flight:
         devices = math.prod(size for _, size in self.layout.inner_axes)
+        nobody = jnp.zeros(self.layout.workers, jnp.float32)
+        if self.timing.lands_in_mid_round:
+            whole = jax.tree.map(lambda x: jnp.zeros((devices, *x.shape), x.dtype), self._payload)
+            return Flight(nobody, PerDevice(whole), None)
         senders = (self.layout.workers,) if gathers(self.exchange) else ()
         parts = jax.eval_shape(self._cut, self._payload)
 
@@ -74,14 +80,18 @@ class Courier:
             shape = (devices, self.timing.overlap, *middle)
             return PerDevice(tuple(jnp.zeros((*shape, x.shape[-1]), x.dtype) for x in parts))
 
-        return Flight(jnp.zeros(self.layout.workers, jnp.float32), zeros(), zeros(*senders))
+        return Flight(nobody, zeros(), zeros(*senders))
 
     def launch(self, codec: Codec, flight: Flight, payload: PerDevice) -> Flight:
+        if flight.inbox is None:
+            return Flight(codec.round.weights, payload, None)
         outbox = codec.run(lambda _, x: of_device(self._cut(on_device(x))), payload, payload)
         return Flight(codec.round.weights, outbox, flight.inbox)
 
     def fly(self, flight: Flight, phase: jax.Array) -> Flight:
         """Moves one step's part."""
+        if flight.inbox is None:
+            return flight
 
         def move(codec: Codec, outbox: PerDevice, inbox: PerDevice, phase: jax.Array) -> PerDevice:
             parts = [lax.dynamic_index_in_dim(x, phase, keepdims=False) for x in on_device(outbox)]
@@ -94,6 +104,8 @@ class Courier:
 
     def arrive(self, codec: Codec, flight: Flight) -> tuple[PerDevice, PerDevice]:
         """This worker's payload and the inbox, whole again."""
+        if flight.inbox is None:
+            return flight.outbox, self.deliver(codec, flight.outbox)
 
         def join(_: Codec, outbox: PerDevice, inbox: PerDevice) -> tuple[PerDevice, PerDevice]:
             payload, arrived = on_device(outbox), on_device(inbox)
@@ -117,7 +129,7 @@ class Courier:
             "axes": [split.axes for split in self.layout.splits],
             "payload": [(x.shape, x.dtype.name) for x in jax.tree.leaves(self._payload)],
             "exchange": (name, settings),
-        }
+        } | ({"overlap": self.timing.overlap} if self.timing.lands_in_mid_round else {})
 
     @functools.cached_property
     def _payload(self) -> Payload:

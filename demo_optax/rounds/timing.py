@@ -1,4 +1,4 @@
-"""When a round's payload is sent, when it lands, and how old it is by then."""
+"""When a round's payload is sent, and when it lands."""
 
 import dataclasses
 from typing import TypeVar
@@ -14,7 +14,7 @@ class Timing:
 
     Attributes:
         every: The steps of a round. Its payload is sent in the last of them.
-        overlap: The steps from then until it lands: 0, or `every`.
+        overlap: The steps from then until it lands, from 0 to `every`.
     """
 
     every: int
@@ -24,6 +24,10 @@ class Timing:
     def delay(self) -> int:
         """How many rounds are on their way when a round begins."""
         return 1 if self.overlap else 0
+
+    @property
+    def lands_in_mid_round(self) -> bool:
+        return 0 < self.overlap < self.every
 
     def step(self, number: Count, phase: Count) -> Count:
         """The run's step, after `phase` steps of a round."""
@@ -36,10 +40,17 @@ class Timing:
     def sends(self, phase: jax.Array) -> jax.Array:
         return phase == self.every - 1
 
-    def landing_step(self, number: jax.Array) -> jax.Array:
+    def lands(self, phase: jax.Array) -> jax.Array:
+        return phase == (self.overlap - 1) % self.every
+
+    def landing_step(self, number: Count) -> Count:
         """The step in which a round's mean moves the shared weights."""
         return (number + 1) * self.every - 1 + self.overlap
 
-    def age(self, steps: int) -> int:
-        """How often a payload has decayed, if it lands after `steps` steps of the current round."""
-        return steps if self.overlap else 0
+    def overlap_in(self, steps: int) -> int:
+        """A round that is cut to `steps` has its overlap cut in proportion."""
+        return -(-self.overlap * steps // self.every)
+
+    def rounds_to(self, step: int) -> int:
+        """How many rounds it takes to reach a step."""
+        return -(-step // self.every)

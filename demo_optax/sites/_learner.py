@@ -74,7 +74,7 @@ class JaxLearner(JaxReader):
         return self.programs.encode(self.own.progress, self.round)
 
     def settle(self, payload: bytes) -> None:
-        age = self.recipe.timing.age(self.steps)
+        age = self.steps if self.recipe.timing.overlap else 0
         progress = self.programs.settle(self.own.progress, self.applied, payload, age)
         self.own = self.own._replace(progress=progress)
 
