@@ -84,7 +84,9 @@ def test_a_late_shared_step_stays_short(every, late, momentum, gain):
     assert (settings["outer_momentum"], settings["outer_gain"]) == (momentum, gain)
 
 
-@pytest.mark.parametrize("late", [{"overlap": x} for x in (-1, 5, 1.0)] + [{"overlap": 2, "delay": 1}])
+@pytest.mark.parametrize(
+    "late", [{"overlap": x} for x in (-1, 5, 1.0)] + [{"overlap": 2, "delay": 1}]
+)
 def test_a_bad_overlap(late):
     with pytest.raises(ValueError, match="overlap must be a whole number|Remove delay"):
         dx.local_demo(0.1, **late)

@@ -1,7 +1,6 @@
 """Arrays and values between the devices and the hosts of a job."""
 
 import pickle
-from collections.abc import Callable
 from typing import TypeVar
 
 import jax
@@ -91,22 +90,12 @@ def place(value: np.ndarray, like: jax.Array) -> jax.Array:
     return to_host(placed) if is_on_host(like) else placed
 
 
-def lead(fn: Callable[[], T]) -> T:
-    """Calls `fn` in the job's first process, and gives all of them its result or its exception."""
-    if jax.process_count() == 1:
-        return fn()
-    data = b""
-    if jax.process_index() == 0:
-        try:
-            data = pickle.dumps((fn(), None))
-        except Exception as error:
-            data = pickle.dumps((None, error))
+def from_first(value: T) -> T:
+    """The value that the job's first process gives."""
     first = jax.process_index() == 0
+    data = pickle.dumps(value) if first else b""
     size = int.from_bytes(_broadcast(len(data).to_bytes(8), 8, first))
-    result, failure = pickle.loads(_broadcast(data, size, first))
-    if failure:
-        raise failure
-    return result
+    return pickle.loads(_broadcast(data, size, first))
 
 
 def _broadcast(data: bytes, size: int, is_source: bool) -> bytes:

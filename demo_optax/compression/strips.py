@@ -17,7 +17,7 @@ from demo_optax._base._types import Shape, Tree
 from demo_optax._compiler import _xla
 from demo_optax._layout import _shards
 from demo_optax._layout._shards import DimAxes
-from demo_optax.compression import bases, coefficients, packing, quantize
+from demo_optax.compression import bases, coefficients, packing, quantize, topk
 from demo_optax.compression.coefficients import Code
 from demo_optax.compression.tiling import Tiling
 
@@ -79,6 +79,33 @@ def mean(
     axes = [((), *stored), ((), *stored), ((), *stored[:1]), ()]
     run = _per_shard(on_device, axes, stored)
     return tiling.crop(run(*codes, _pad(scales, (senders, grid[0])), weights))
+
+
+def signed_sums(
+    x: jax.Array, indices: jax.Array, signs: jax.Array, tiling: Tiling, code: Code, stored: DimAxes
+) -> jax.Array:
+    """[senders, count] sums of each matrix's coefficients at a sender's indices, with its signs."""
+    grid, senders = _even_grid(tiling, stored), len(indices)
+
+    def some(strips: jax.Array, indices: jax.Array, signs: jax.Array) -> jax.Array:
+        tiles = dataclasses.replace(tiling, shape=strips.shape).split(strips)
+        places = code.indices(indices).reshape(len(tiles), -1)
+        values = topk.take(bases.forward(tiles, _basis(tiling)), places).reshape(indices.shape)
+        return jnp.where(signs > 0, values, -values).sum(axis=-1)
+
+    def on_device(x: jax.Array, indices: jax.Array, signs: jax.Array) -> jax.Array:
+        strips, (_, count, rows, columns, k) = (
+            x.reshape(-1, tiling.tile[1], x.shape[2]),
+            signs.shape,
+        )
+        codes = [jnp.moveaxis(y, 0, 3).reshape(-1, columns, senders, k) for y in (indices, signs)]
+        entries = columns * max(tiling.entries, senders * k)
+        return _in_turn(some, [strips, *codes], entries).reshape(count, rows, columns, senders)
+
+    padded = _pad(x, [tiles * side for tiles, side in zip(grid, tiling.tile, strict=True)])
+    codes = [_pad(y, (senders, *grid, code.k)) for y in (indices, signs)]
+    run = _per_shard(on_device, [stored, ((), *stored), ((), *stored)], stored)
+    return run(padded, *codes).sum(axis=(1, 2)).T[:, : tiling.grid[0]]
 
 
 def _basis(tiling: Tiling) -> bases.Basis:

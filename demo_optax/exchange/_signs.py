@@ -115,6 +115,21 @@ class SignCodes(Exchange):
         shapes = enumerate(split.shard_shape for split in layout.splits)
         return [means[i] if i in means else jnp.zeros(s, jnp.float32) for i, s in shapes], state
 
+    def payload_products(self, inbox: Payload, tree: Leaves, layout: Layout) -> jax.Array:
+        total = jnp.float32(0)
+        for i, (members, form) in enumerate(self.formats(layout).items()):
+            stack = _stacks.join([tree[member] for member in members])
+            total += _products(stack, *inbox[3 * i : 3 * i + 3], form)
+        return total
+
+    def payload_norm(self, payload: Payload, layout: Layout) -> jax.Array:
+        """Of its coefficients, from its scales alone."""
+        squares = [
+            jnp.mean(quantize.decode(scales, scales, 16) ** 2) * float(math.prod(form.fields[0][0]))
+            for scales, form in zip(payload[2::3], self.formats(layout).values(), strict=True)
+        ]
+        return jnp.sqrt(sum(squares, jnp.float32(0)))
+
 
 class MatrixSigns(SignCodes):
     """The same, with all fields packed into one string of bytes."""
@@ -141,15 +156,13 @@ class MatrixSigns(SignCodes):
         fields = packing.unpack_fields(inbox, *self._fields(layout))
         return super().receive(fields, state, layout, round)
 
+    def payload_products(self, inbox: jax.Array, tree: Leaves, layout: Layout) -> jax.Array:
+        fields = packing.unpack_fields(inbox, *self._fields(layout))
+        return super().payload_products(fields, tree, layout)
+
     def payload_norm(self, payload: jax.Array, layout: Layout) -> jax.Array:
-        """Of its coefficients, from its scales alone."""
-        shapes, widths = self._fields(layout)
-        scales = packing.unpack_fields(payload[None], shapes, widths)[2::3]
-        squares = [
-            jnp.mean(quantize.decode(x, x, 16) ** 2) * float(math.prod(kept))
-            for x, kept in zip(scales, shapes[::3], strict=True)
-        ]
-        return jnp.sqrt(sum(squares, jnp.float32(0)))
+        fields = packing.unpack_fields(payload[None], *self._fields(layout))
+        return super().payload_norm(fields, layout)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -158,6 +171,17 @@ def _choose(stack: jax.Array, form: _Format) -> tuple[jax.Array, jax.Array, jax.
     indices, values = strips.choose(form.view.matrices(stack), form.tiling, form.code, form.stored)
     signs, sizes = (values >= 0).astype(jnp.uint8), jnp.abs(values).mean(axis=(1, 2, 3))
     return indices.reshape(-1, form.code.k), signs.reshape(-1, form.code.k), sizes[:, None]
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _products(
+    stack: jax.Array, indices: jax.Array, signs: jax.Array, scales: jax.Array, form: _Format
+) -> jax.Array:
+    by_tile, x = (len(indices), *form.tiling.grid, form.code.k), form.view.matrices(stack)
+    codes = (indices.reshape(by_tile), signs.reshape(by_tile))
+    sums = strips.signed_sums(x, *codes, form.tiling, form.code, form.stored)
+    scales = scales.astype(jnp.uint32)[..., 0]
+    return jnp.sum(quantize.decode(scales, scales, 16) * sums, axis=1)
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -97,6 +97,10 @@ class Exchange(Protocol):
         """The norm of what a payload stands for. With None, a site decodes it to find out."""
         return None
 
+    def payload_products(self, inbox: Payload, tree: Leaves, layout: Layout) -> jax.Array | None:
+        """The inner product of `tree` with each sender's payload. With None, a site decodes each."""
+        return None
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The two optimizers of `local_demo`: each worker's own, and the shared one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -71,14 +71,18 @@ def inner(
         params: optax.Params,
         *,
         run_step: jax.Array,
+        amended_rate: jax.Array | None = None,
         **_: object,
     ) -> tuple[optax.Updates, Moments]:
+        """A site's `amended_rate` replaces the schedule where it is above 0."""
         ahead, trace = momentum.update(grads, _trees.float32(state.momentum))
         squares = optax.tree.update_moment(row_squares(grads), state.row_squares, _ROW_DECAY, 1)
         leaves = jax.tree.leaves(ahead)
         for i, square in squares.items():
             leaves[int(i)] *= lax.rsqrt(square + _TINY**2)
         size = _finish.current(rate, run_step)
+        if amended_rate is not None:
+            size = jnp.where(amended_rate > 0, amended_rate, size)
 
         def step(x: jax.Array, view: View, rule: str) -> jax.Array:
             if rule != "muon":
@@ -126,9 +130,13 @@ def outer(
         params: optax.Params,
         *,
         run_step: jax.Array,
+        run_numbers: Mapping[str, Scalar] | None = None,
         **_: object,
     ) -> tuple[optax.Updates, optax.OptState]:
-        size, strength = (_finish.current(x, run_step) for x in (rate, weight_decay))
+        """A manifest's `run_numbers` replace the schedules."""
+        given = {"learning_rate": rate, "weight_decay": weight_decay, **(run_numbers or {})}
+        size = _finish.current(given["learning_rate"], run_step)
+        strength = _finish.current(given["weight_decay"], run_step)
         target = gain * math.sqrt(every) * size
 
         def rescale(x: jax.Array, view: View) -> jax.Array:

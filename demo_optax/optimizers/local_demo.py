@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +10,16 @@ import optax
 from demo_optax._base import _checks, _notes
 from demo_optax._base._types import TreeOption
 from demo_optax._layout._labels import Labels
-from demo_optax._layout._shards import Layout
-from demo_optax.exchange._signs import MatrixSigns, SignCodes
 from demo_optax.optimizers import _architecture, _finish, _local_rules, local_steps
 from demo_optax.optimizers._architecture import Part
-from demo_optax.rounds import equations
+from demo_optax.optimizers._local_recipe import Blueprint, Kind
 from demo_optax.rounds.equations import Recipe
 
 # Released states were pickled with this name.
 _Moments = _local_rules.Moments
 
 
-class _Kind(NamedTuple):
-    part: Part
-    decays: bool
-
-
-def _facts(part: Part, leaf: jax.Array) -> _notes.Facts:
+def facts(part: Part, leaf: jax.Array) -> _notes.Facts:
     return {"rule": part.rule, "matrices": part.view.shape(jnp.shape(leaf))}
 
 
@@ -127,53 +118,27 @@ def local_demo(
     _checks.choice("fast_muon", fast_muon, (False, True))
     _architecture.is_auto(muon_weight_dimension_numbers)
 
-    def for_leaves(kinds: Sequence[_Kind], labels: Labels = ()) -> Recipe:
-        parts, views = [kind.part for kind in kinds], tuple(kind.part.view for kind in kinds)
-        decaying = [kind.decays for kind in kinds]
-        inner = _local_rules.inner(learning_rate, momentum, parts, labels, state_dtype, fast_muon)
-        outer = _local_rules.outer(
-            learning_rate, every, outer_gain, outer_momentum, weight_decay, decaying, views
-        )
-        exchange = MatrixSigns(top_k, views)
-
-        def in_parts(layout: Layout) -> list[equations.Part]:
-            found = []
-            for positions, form in exchange.formats(layout).items():
-                own = tuple(kinds[i] for i in positions)
-                codes = SignCodes(top_k, tuple(views[i] for i in positions))
-                recipe = dataclasses.replace(for_leaves(own), exchange=codes)
-                found.append(equations.Part(positions, own, recipe, form.fields))
-            return found
-
-        # A store holds these under these names. Leave a new one out while it has its default.
-        settings = {
-            "top_k": top_k,
-            "momentum": momentum,
-            "outer_momentum": outer_momentum,
-            "outer_gain": outer_gain,
-            "learning_rate": learning_rate,
-            "weight_decay": weight_decay,
-            "weight_decay_mask": "".join("1" if decays else "0" for decays in decaying),
-            "muon_weight_dimension_numbers": " ".join(f"{v.rows}{v.columns}" for v in views),
-        }
-        return Recipe(
-            inner=inner,
-            outer=outer,
-            exchange=exchange,
-            timing=timing,
-            lookahead=lookahead,
-            decay=decay,
-            axis_name=axis_name,
-            settings=settings,
-            progress_dtype=state_dtype,
-            parts=in_parts,
-        )
+    blueprint = Blueprint(
+        learning_rate=learning_rate,
+        weight_decay=weight_decay,
+        timing=timing,
+        top_k=top_k,
+        momentum=momentum,
+        outer_momentum=outer_momentum,
+        outer_gain=outer_gain,
+        lookahead=lookahead,
+        decay=decay,
+        state_dtype=state_dtype,
+        fast_muon=fast_muon,
+        axis_name=axis_name,
+    )
 
     def recipe(params: optax.Params, labels: Labels = ()) -> Recipe:
         labels = _architecture.labels_of(params, labels)
         parts = _architecture.read(params, muon_weight_dimension_numbers, labels)
-        _notes.add(params, lambda: map(_facts, parts, jax.tree.leaves(params)))
+        _notes.add(params, lambda: map(facts, parts, jax.tree.leaves(params)))
         decaying = map(bool, _finish.decaying(params, weight_decay_mask))
-        return for_leaves(list(map(_Kind, parts, decaying)), labels)
+        kinds = tuple(map(Kind, parts, decaying))
+        return dataclasses.replace(blueprint, kinds=kinds, labels=labels).recipe()
 
     return local_steps.LocalSteps.of(recipe)

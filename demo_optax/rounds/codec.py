@@ -30,6 +30,15 @@ def gathers(exchange: Exchange) -> bool:
     return exchange.moves[0] == "gather"
 
 
+def depends_on_the_round(exchange: Exchange, layout: Layout) -> bool:
+    """Whether a payload must be decoded as of the round in which it was made."""
+    return _has_count(jax.eval_shape(lambda: exchange.init(_driver.shards(layout), layout)))
+
+
+def _has_count(state: optax.OptState) -> bool:
+    return "count" in getattr(state, "_fields", ())
+
+
 def padded_senders(count: int) -> int:
     """The rows of a site's inbox: a power of two, so that sites come and go without a compile."""
     return max(4, 1 << (count - 1).bit_length())
@@ -102,6 +111,12 @@ class Codec:
         known = self.exchange.payload_norm(payload, self.layout)
         return jnp.sqrt(_trees.squared_norm(self._decode(payload))) if known is None else known
 
+    def products(self, inbox: Payload, leaves: Leaves) -> jax.Array:
+        """The inner product of whole tensors with what each row of an inbox stands for."""
+        if (known := self.exchange.payload_products(inbox, leaves, self.layout)) is not None:
+            return known
+        return jax.lax.map(lambda payload: optax.tree.vdot(self._decode(payload), leaves), inbox)
+
     def run(self, fn: Callable[..., PyTree], like: PyTree, *args: PyTree) -> PyTree:
         """`fn(codec, *args)` on each device. `like` has its result's lists and `PerDevice`s."""
 
@@ -116,8 +131,7 @@ class Codec:
 
     def _fresh(self) -> optax.OptState:
         state = self.exchange.init(_driver.shards(self.layout), self.layout)
-        counts = "count" in getattr(state, "_fields", ())
-        return state._replace(count=self.number) if counts else state
+        return state._replace(count=self.number) if _has_count(state) else state
 
     def _send(self, leaves: Leaves) -> Payload:
         return self.exchange.send(leaves, self._fresh(), self.layout, self.round)[0]

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import optax
 
 from demo_optax._base import _axis, _trees
-from demo_optax._base._types import ExtraArgs, Scalar
+from demo_optax._base._types import ExtraArgs, Leaves, Scalar
 from demo_optax._layout._shards import Layout
 from demo_optax._layout._specs import PerDevice
 from demo_optax.compression import packing, rounding
@@ -44,7 +44,10 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The arguments of `local_steps`. `settings` may name what made them, for sites to compare."""
+    """The arguments of `local_steps`.
+
+    `settings` may name what made them, for sites to compare, and `source` be what made them.
+    """
 
     inner: optax.GradientTransformationExtraArgs
     outer: optax.GradientTransformationExtraArgs
@@ -56,6 +59,7 @@ class Recipe:
     settings: Mapping[str, object] | None = None
     progress_dtype: jax.typing.DTypeLike = "float32"
     parts: Callable[[Layout], list[Part]] | None = None
+    source: object = None
 
 
 class Shared(NamedTuple):
@@ -119,10 +123,22 @@ def land(
     recipe: Recipe, codec: Codec, shared: Shared, inbox: PerDevice, extra: ExtraArgs
 ) -> tuple[optax.Updates, Shared]:
     """x ← x + outer(−mean(q)), and that step itself. A round with no one changes nothing."""
-    extra = {"run_step": recipe.timing.landing_step(codec.number), **extra}
-    grads = optax.tree.scale(-1.0, _trees.refill(shared.weights, codec.mean(inbox)))
-    update, outer = recipe.outer.update(grads, shared.outer, shared.weights, **extra)
     anyone = contributors(codec.round.weights) > 0
+    return move(recipe, shared, codec.mean(inbox), anyone, codec.number, extra)
+
+
+def move(
+    recipe: Recipe,
+    shared: Shared,
+    mean: Leaves,
+    anyone: jax.Array,
+    number: jax.Array,
+    extra: ExtraArgs,
+) -> tuple[optax.Updates, Shared]:
+    """`land`, from the mean of round `number`."""
+    extra = {"run_step": recipe.timing.landing_step(number), **extra}
+    grads = optax.tree.scale(-1.0, _trees.refill(shared.weights, mean))
+    update, outer = recipe.outer.update(grads, shared.outer, shared.weights, **extra)
     update, outer, rounds = jax.tree.map(
         lambda new, old: jnp.where(anyone, new, old),
         (_trees.float32(update), outer, optax.safe_increment(shared.rounds)),

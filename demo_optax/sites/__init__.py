@@ -7,8 +7,23 @@ if not all(map(importlib.util.find_spec, ("obstore", "msgspec"))):
         "demo_optax.sites needs obstore and msgspec. Install the extra `sites`."
     )
 
-from demo_optax.sites._load import load
+from demo_optax.sites._amendments import amend
+from demo_optax.sites._description import Description, describe
+from demo_optax.sites._load import follow, load
 from demo_optax.sites._site import Site, join
+from demo_optax.sites._status import SiteStatus, Status, status
 from demo_optax.sites._tx import SiteState
 
-__all__ = ["join", "Site", "load", "SiteState"]
+__all__ = [
+    "join",
+    "Site",
+    "load",
+    "follow",
+    "describe",
+    "Description",
+    "status",
+    "Status",
+    "SiteStatus",
+    "amend",
+    "SiteState",
+]

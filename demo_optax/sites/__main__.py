@@ -1,59 +1,78 @@
-"""Shows a run from outside: python -m demo_optax.sites status STORE"""
+"""Shows, changes and exports a run, from its store alone."""
 
 import argparse
-import collections
+import logging
 import sys
+from pathlib import Path
 
-from demo_optax.analysis.report import table
-from demo_optax.sites import _ledger, _presence, _snapshots, _store
-from demo_optax.sites._format import Name, Sender
+import msgspec
 
-_KINDS = {"p": "payloads", "w": "snapshots", "s": "snapshots"}
-
-
-def status(location: _store.Location) -> str:
-    store = _store.Store(_store.connect(location, create=False), _store.Runtime())
-    run = _snapshots.read_run(store)
-    if run is None:
-        raise ValueError(f"{location} holds no run. Give the store that the sites joined.")
-    count = _ledger.count_sealed(store)
-    last = _ledger.read_manifest(store, count - 1) if count else None
-
-    def row(name: Name, sender: Sender) -> tuple[str, ...]:
-        number = last.last_seen.get(name) if last else None
-        manifest = None if number is None else _ledger.read_manifest(store, number)
-        steps = (
-            [entry.steps for entry in manifest.entries if entry.name == name] if manifest else []
-        )
-        note = "has left" if _presence.read(store, sender).left else ""
-        if last and name in last.left_out:
-            note = f"left out: {last.left_out[name]}"
-        return name, f"round {number}, {steps[0]} steps" if steps else "none", note
-
-    sizes: collections.Counter[str] = collections.Counter()
-    for path, size in store.sizes("").items():
-        sizes[_KINDS.get(path.partition("/")[0], "records")] += size
-    return "\n".join(
-        [
-            f"{count:,} rounds are sealed, up to step {count * run.every:,}.",
-            table(
-                ("site", "last contribution", ""),
-                [row(*x) for x in _presence.newest(store).items()],
-            ),
-            table(("stored", "bytes"), [*sorted(sizes.items()), ("all", sizes.total())]),
-        ]
-    )
+from demo_optax.sites import _amendments, _export, _report, _status
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m demo_optax.sites", description=__doc__)
-    parser.add_argument("command", choices=["status"])
-    parser.add_argument("store", help="a folder, or a URL that starts with s3://, gs:// or az://")
+def _point(text: str) -> tuple[int, float]:
     try:
-        print(status(parser.parse_args().store))
-    except (ValueError, OSError) as error:
+        step, rate = text.split("=")
+        return int(step), float(rate)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not STEP=RATE, such as 70000=3e-3") from None
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m demo_optax.sites", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, does: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=does, description=does)
+        own.add_argument("store", help="a folder, or a URL that starts with s3://, gs:// or az://")
+        return own
+
+    command("status", "the step, the loss and each site").add_argument(
+        "--json", action="store_true"
+    )
+    add = command("amend", "changes a live run").add_argument
+    add("--rate", type=_point, nargs="+", metavar="STEP=RATE", help="a line through these points")
+    add("--steps", type=int, help="the run's new length")
+    add("--top-k", type=int)
+    add("--quorum", type=int, help="the fewest sites in a round")
+    add("--exclude", nargs="+", default=[], metavar="NAME", help="sites that get no weight")
+    add("--include", nargs="+", default=[], metavar="NAME", help="sites that count again")
+    add("--rewind", type=int, metavar="STEP", help="a milestone to go back to")
+    add = command("export", "writes the weights as safetensors").add_argument
+    add("out", type=Path, nargs="?", default=Path("model.safetensors"), help="(%(default)s)")
+    add("--step", type=int, help="a milestone's (the latest weights)")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    add = command("report", "writes the run's history as one HTML file").add_argument
+    add("out", type=Path, nargs="?", default=Path("report.html"), help="(%(default)s)")
+    return parser
+
+
+def run(args: argparse.Namespace) -> str:
+    if args.command == "status":
+        status = _status.status(args.store)
+        return msgspec.json.encode(status).decode() if args.json else str(status)
+    if args.command == "amend":
+        names = ("steps", "top_k", "quorum", "exclude", "include", "rewind")
+        changes = {name: getattr(args, name) for name in names}
+        number = _amendments.amend(args.store, rate=args.rate and dict(args.rate), **changes)
+        return (
+            f"Amendment {number} is written. The next round decides on it, and status shows that."
+        )
+    if args.command == "export":
+        step = _export.export(args.store, args.out, args.step, args.dtype)
+        return f"Wrote the weights of step {step:,} to {args.out}."
+    args.out.write_text(_report.report(args.store), encoding="utf-8")
+    return f"Wrote {args.out}."
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        print(run(_parser().parse_args(argv)))
+    except (ValueError, OSError, RuntimeError) as error:
         sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("demo_optax.sites").setLevel(logging.INFO)
     main()

@@ -12,6 +12,12 @@ from demo_optax._base._types import Shape
 from demo_optax.sites._runner import Runner
 
 
+def of_each(leaves: list[jax.Array], runner: Runner) -> list[tuple[float, float, float]]:
+    """Of leaves of any real dtype, wherever they stand in their tree."""
+    sums = [runner.run(of_leaf, None, leaf, signs(0, leaf.shape)) for leaf in leaves]
+    return [(float(a) ** 0.5, float(b), float(c)) for a, b, c in map(_host.fetch, sums)]
+
+
 def of(weights: optax.Params, runner: Runner) -> tuple[float, ...]:
     """The norm, and two projections on signs. Each of those moves about as far as the weights."""
     leaves = enumerate(jax.tree.leaves(weights))
@@ -31,6 +37,8 @@ def signs(position: int, shape: Shape) -> list[np.ndarray]:
 
 
 def of_leaf(leaf: jax.Array, signs: list[jax.Array]) -> jax.Array:
+    leaf = leaf.astype(jnp.float32)
+
     def project(side: int) -> jax.Array:
         x = leaf
         for row in reversed(signs):

@@ -28,7 +28,7 @@ def _gathered(*counts: jax.Array) -> jax.Array:
 
 
 class Counter:
-    """It reads the state's counts only if a round could have ended, or if that costs no wait.
+    """It reads the state's counts only if a round could have landed or ended, or if that costs no wait.
 
     Attributes:
         read: Where the site was at the last reading.
@@ -53,14 +53,14 @@ class Counter:
         self._asked = True
         return self.read if self._latest is None else Place(*_host.fetch(self._latest).tolist())
 
-    def look(self, state: SiteState, planned: int) -> Place | None:
-        """Where the site is now, or None if it must be short of the `planned` steps."""
+    def look(self, state: SiteState, due: int) -> Place | None:
+        """Where the site is now, or None if it must be short of the `due` steps."""
         counts, self._calls = (state.run, state.round, state.steps), self._calls + 1
         # A trainer that asks in every step is about to wait anyway.
         habit = self._asked and self._asked_before
         self._asked_before, self._asked = self._asked, False
         before = self.read
-        if before is None or habit or self._may_end(before, planned) or _are_ready(counts):
+        if before is None or habit or self._may_end(before, due) or _are_ready(counts):
             place = Place(*(int(_host.fetch(x)) for x in counts))
             if before is not None and place[:2] == before[:2] and place.steps > before.steps:
                 self._measure(place.steps - before.steps)
@@ -74,8 +74,8 @@ class Counter:
         """The clock of the next step starts now."""
         self.read, self._latest, self._calls, self._time = place, None, 0, time.monotonic()
 
-    def _may_end(self, before: Place, planned: int) -> bool:
-        return not self._stride or before.steps + self._calls * self._stride >= planned
+    def _may_end(self, before: Place, due: int) -> bool:
+        return not self._stride or before.steps + self._calls * self._stride >= due
 
     def _measure(self, steps: int) -> None:
         self._stride = max(self._stride, math.ceil(steps / self._calls))

@@ -1,27 +1,24 @@
-"""The stored format: keys, payloads and records. docs/sites.md describes it.
+"""The stored format's keys and payloads. `_records` has the rest, and docs/stores.md describes both.
 
-Everything read is checked against its type here, and keys are only ever built from checked fields.
+Keys are only ever built from checked fields.
 """
 
 import hashlib
 import re
 import struct
-import sys
-from collections.abc import Iterable
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple
 
-import msgspec
 from msgspec import Meta
 
-VERSION = 1
+VERSION = 2
 MOST_SITES = 256
 LONGEST_NAME = 64
 LONGEST_RECORD = 2**24
+# The most rounds by which a payload may be late, from format 2 on.
+OLDEST = 8
 
 Name = str
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
-Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Size = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
 
 def is_name(name: object) -> bool:
@@ -59,24 +56,56 @@ class Sender(NamedTuple):
         return f"p/{round}/{name_in_key(self.name)}.{self.incarnation}.{last_part}"
 
 
-FAREWELL = "left"
+# The last parts of a farewell's key. A site that says `DONE` had finished its loop.
+LEFT, DONE = "left", "done"
 
 
-def parse_payload_name(text: str) -> tuple[Sender, str] | None:
-    """Its sender, and its digest or `FAREWELL`. None for a stray file."""
-    if match := re.fullmatch(rf"(\w+)\.(\d+)\.([0-9a-f]{{64}}|{FAREWELL})", text):
-        name, incarnation = name_from_key(match[1]), number_in_key(match[2])
-        if name and incarnation is not None:
-            return Sender(name, incarnation), match[3]
-    return None
+class Ticket(NamedTuple):
+    """Where a payload lies. `made` is the number of rounds that its sender had applied."""
+
+    sender: Sender
+    sha256: Digest
+    made: int
+
+    @property
+    def key(self) -> str:
+        return self.sender.key(self.made, self.sha256)
+
+    @property
+    def rest(self) -> str:
+        """Its other parts lie apart, so that a round's listing stays short."""
+        return "d" + self.key.removeprefix("p")
+
+    def key_in(self, round: int) -> str:
+        """In a later round, an empty object offers it again."""
+        late = self.sender.key(round, f"{self.sha256}.{self.made}")
+        return self.key if round == self.made else late
+
+
+class Farewell(NamedTuple):
+    sender: Sender
+    word: str
+
+
+def parse_payload_name(text: str, round: int) -> Ticket | Farewell | None:
+    """Of an object in a round's folder. None for a stray file."""
+    match = re.fullmatch(rf"(\w+)\.(\d+)\.(?:([0-9a-f]{{64}})(?:\.(\d+))?|({LEFT}|{DONE}))", text)
+    if not match:
+        return None
+    name, incarnation = name_from_key(match[1]), number_in_key(match[2])
+    made = number_in_key(match[4] or str(round))
+    if name is None or incarnation is None or made is None:
+        return None
+    sender = Sender(name, incarnation)
+    return Farewell(sender, match[5]) if match[5] else Ticket(sender, match[3], made)
 
 
 class Header(NamedTuple):
     """What precedes a payload's arrays.
 
     Attributes:
-        round: The round that it is for.
-        steps: The local steps that the site took in it.
+        round: The number of rounds that its sender had applied.
+        steps: The local steps that it brings.
         pace: The site's usual seconds a step.
         check: The norm of the site's shared weights, and two projections of them.
     """
@@ -97,117 +126,3 @@ class Header(NamedTuple):
 
 _HEADER = struct.Struct("<IIf3f")
 HEADER_BYTES = _HEADER.size
-
-
-class Record(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A JSON object. A new field needs a default, which its absence then means."""
-
-
-R = TypeVar("R", bound=Record)
-
-
-def _check_text(names: Iterable[str], texts: Iterable[str] = ()) -> None:
-    """What is read here ends up in keys and on terminals."""
-    if not all(map(is_name, names)) or not all(text.isprintable() for text in texts):
-        raise ValueError("it holds a name that is too long, or text that is not printable")
-
-
-class Entry(Record, frozen=True):
-    """A payload that counts. Its weight is its steps."""
-
-    name: Name
-    incarnation: Count
-    sha256: Digest
-    steps: Count
-    pace: Size
-    norm: Size
-
-    def __post_init__(self) -> None:
-        _check_text([self.name])
-
-    def key(self, round: int) -> str:
-        return Sender(self.name, self.incarnation).key(round, self.sha256)
-
-
-class Manifest(Record, frozen=True):
-    """What a round was. Its first writer decides, and all sites obey.
-
-    Attributes:
-        round: Its number.
-        sealer: The site that wrote it.
-        entries: The payloads that count, in the order in which they are added.
-        left_out: Why a site's payload does not count, though it came in time.
-        last_seen: The last round in which each site counted, up to this one.
-        debt: The bytes of payloads since the last snapshot. At 0 the sealer writes one.
-    """
-
-    round: Count
-    sealer: Name
-    entries: Annotated[list[Entry], Meta(max_length=MOST_SITES)]
-    left_out: dict[Name, str]
-    last_seen: dict[Name, Count]
-    debt: Count
-
-    def __post_init__(self) -> None:
-        _check_text([self.sealer, *self.left_out, *self.last_seen], self.left_out.values())
-
-    @property
-    def names(self) -> list[Name]:
-        return [entry.name for entry in self.entries]
-
-    def pace(self, without: Name | None = None) -> float:
-        """The fastest site's, or 0 if none is known."""
-        return min((e.pace for e in self.entries if e.pace and e.name != without), default=0.0)
-
-
-class Snapshot(Record, frozen=True):
-    """For each leaf of what is shared, the digests of its pieces."""
-
-    leaves: list[list[Digest]]
-
-
-class Run(Record, frozen=True):
-    """What never changes in a run. `settings` describes the model and the optimizer."""
-
-    format: Count
-    id: Count
-    every: Count
-    settings: dict[str, str]
-    start: Snapshot
-
-    def __post_init__(self) -> None:
-        _check_text([], [*self.settings, *self.settings.values()])
-
-
-class Presence(Record, frozen=True):
-    """A site's heartbeat, which it rewrites every `period` seconds until it has left."""
-
-    token: Count
-    beats: Count
-    period: Size
-    left: bool
-
-
-class _Versioned(Record, frozen=True):
-    """Any record, of which only the format is read."""
-
-    format: Count = 1
-
-
-def write(record: Record) -> bytes:
-    return msgspec.json.encode(record)
-
-
-def read(kind: type[R], data: bytes, key: str) -> R:
-    try:
-        version = msgspec.json.decode(data, type=_Versioned).format
-        if version == VERSION:
-            return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ValueError(
-            f"The store's object {key!r} is damaged, or not this library's: {error}. Put it back "
-            "from a copy, or start a run in a new store from a site's weights."
-        ) from None
-    raise ValueError(
-        f"The store has format {version}, and this demo_optax reads {VERSION}. Upgrade it."
-    )

@@ -1,5 +1,7 @@
 """A site's arrays, as payloads and snapshots see them."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import jax
@@ -10,25 +12,53 @@ from demo_optax._base import _host
 from demo_optax._base._types import PyTree
 from demo_optax.rounds.equations import Shared
 from demo_optax.sites import _check, _format, _tx
+from demo_optax.sites._parts import Programs
+from demo_optax.sites._payloads import Sealed
 from demo_optax.sites._tx import SiteState
-from demo_optax.sites._whole import Whole
 
 _COUNTERS = ("run", "round", "steps", "applied", "contributors")
+# The sign of a state's `lookahead` tells an amended rate, so that must not be 0.
+_SMALLEST_RATE = 1e-30
+# The states in which optax counts a schedule's steps. Two of them have no public name.
+_SCHEDULES = ("ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState")
+_OWN_COUNTS = (optax.MultiStepsState, optax.ConditionallyTransformState)
 
 
 class JaxReader:
-    """What is shared, which is all that one needs to follow a run."""
+    """What is shared, which is all that one needs to follow a run.
 
-    def __init__(self, programs: Whole, shared: Shared) -> None:
-        self.programs, self.shared = programs, shared
+    Attributes:
+        averaged: The state that is not trained, as one float32 vector, and `has_mean` whether the
+            run has replaced it.
+    """
+
+    def __init__(self, programs: Programs, shared: Shared, averaged: np.ndarray) -> None:
+        self.programs, self.shared, self.averaged = programs, shared, averaged
         self.applied = self.contributors = 0
+        self.has_mean = False
+        self._checked: tuple[Shared | None, tuple[float, ...]] = (None, ())
 
-    def land(self, payloads: list[bytes], weights: list[int]) -> None:
-        self.shared = self.programs.land(self.shared, self.applied, payloads, weights)
-        self.contributors = len(payloads)
+    def check(self) -> tuple[float, ...]:
+        if self._checked[0] is not self.shared:
+            self._checked = self.shared, _check.of(self.shared.weights, self.programs.runner)
+        return self._checked[1]
+
+    def land(self, sealed: Sealed) -> None:
+        manifest, self._checked = sealed.manifest, (None, ())
+        shares = [entry.share for entry in manifest.entries]
+        args = (manifest.round, sealed.payloads, shares, manifest.numbers)
+        self.shared = self.programs[manifest.top_k].land(self.shared, *args)
+        self.contributors = sum(share > 0 for share in shares)
+        rows = (np.frombuffer(parcel.offer.averaged, np.float32) for parcel in sealed.parcels)
+        pairs = zip(rows, shares, strict=True)
+        if given := [(x, share) for x, share in pairs if share and x.size and np.isfinite(x).all()]:
+            total = sum(share * x.astype(np.float64) for x, share in given)
+            self.averaged = np.asarray(total / sum(share for _, share in given), np.float32)
+            self.has_mean = True
 
     def shared_leaves(self) -> Iterator[memoryview]:
-        return (_bytes_of(_host.fetch(leaf)) for leaf in jax.tree.leaves(self.shared))
+        leaves = map(_host.fetch, jax.tree.leaves(self.shared))
+        return map(_bytes_of, itertools.chain(leaves, [self.averaged] * bool(self.averaged.size)))
 
     def load(self, mend: Callable[[int, memoryview], bool]) -> None:
         """One leaf at a time passes through the host."""
@@ -41,42 +71,76 @@ class JaxReader:
                 self.shared = jax.tree.unflatten(structure, leaves)
                 if self.programs.donate:
                     leaf.delete()
+        if self.averaged.size:
+            self.averaged, self.has_mean = self.averaged.copy(), True
+            mend(len(leaves), _bytes_of(self.averaged))
 
 
 class JaxLearner(JaxReader):
     """A state while `sync` works on it. Unless the programs donate, none of its arrays changes."""
 
-    def __init__(self, programs: Whole, state: SiteState) -> None:
-        self.own, shared = _tx.views(state)
-        super().__init__(programs, shared)
-        self.recipe, self._given = programs.traced.recipe, state
+    def __init__(self, programs: Programs, state: SiteState, averaged: np.ndarray) -> None:
+        self.recipe, self._given = programs.recipe, state
+        self._slot = float(_host.fetch(state.lookahead))
+        lookahead = np.asarray(self.recipe.lookahead if self._slot < 0 else self._slot, np.float32)
+        self.own, shared = _tx.views(state, lookahead)  # type: ignore[arg-type]
+        super().__init__(programs, shared, averaged)
         self.run, self.round, self.steps, self.applied, self.contributors = (
             int(_host.fetch(getattr(state, name))) for name in _COUNTERS
         )
-        self.outbox: bytes | None = None
-        if self.recipe.timing.overlap:
-            outbox = _host.fetch(state.outbox).tobytes()
-            self.outbox = outbox if _format.Header.read(outbox).steps else None
-        self._checked: tuple[Shared | None, tuple[float, ...]] = (None, ())
+        self._outbox: bytes | None = None
 
     def state(self) -> SiteState:
         values = {name: np.array(getattr(self, name)) for name in _COUNTERS}
-        values["outbox"] = np.frombuffer(self.outbox or bytes(self._given.outbox.size), np.uint8)
+        values["lookahead"] = np.array(self._slot)
+        if self._outbox is not None:
+            size = self._given.outbox.size
+            fitting = self._outbox if len(self._outbox) <= size else b""
+            values["outbox"] = np.frombuffer(fitting.ljust(size, b"\0"), np.uint8)
         placed = {name: _host.place(x, getattr(self._given, name)) for name, x in values.items()}
         return _tx.with_views(self._given, self.own, self.shared)._replace(**placed)
 
-    def check(self) -> tuple[float, ...]:
-        if self._checked[0] is not self.shared:
-            self._checked = self.shared, _check.of(self.shared.weights, self.programs.runner)
-        return self._checked[1]
+    def read_outbox(self) -> bytes | None:
+        if not self.recipe.timing.overlap:
+            return None
+        outbox = _host.fetch(self._given.outbox).tobytes()
+        return outbox if _format.Header.read(outbox).steps else None
 
-    def encode(self) -> bytes:
-        return self.programs.encode(self.own.progress, self.round)
+    def write_outbox(self, payload: bytes | None) -> None:
+        self._outbox = payload or b""
 
-    def settle(self, payload: bytes) -> None:
-        age = self.steps if self.recipe.timing.overlap else 0
-        progress = self.programs.settle(self.own.progress, self.applied, payload, age)
+    def encode(self, top_k: int) -> tuple[bytes, float]:
+        return self.programs[top_k].encode(self.own.progress, self.applied)
+
+    def scores(self, sealed: Sealed) -> list[float]:
+        manifest = sealed.manifest
+        args = (self.own.progress, manifest.round, sealed.payloads)
+        products, own = self.programs[manifest.top_k].products(*args)
+        sizes = [entry.norm * math.sqrt(own) for entry in manifest.entries]
+        return [
+            float(x) / size if size else math.nan for x, size in zip(products, sizes, strict=True)
+        ]
+
+    def settle(self, payload: bytes, top_k: int, age: int) -> None:
+        made = _format.Header.read(payload).round
+        progress = self.programs[top_k].settle(self.own.progress, made, payload, age)
         self.own = self.own._replace(progress=progress)
+
+    def follow(self, rate: float | None) -> None:
+        self._slot = float(self.own.lookahead) if rate is None else -max(rate, _SMALLEST_RATE)
+
+    def jump(self) -> None:
+        def is_schedule(node: PyTree) -> bool:
+            return type(node).__name__ in _SCHEDULES
+
+        def set_count(node: PyTree) -> PyTree:
+            now = np.array(self.recipe.timing.step(self.round, self.steps))
+            return node._replace(count=_host.place(now, node.count)) if is_schedule(node) else node
+
+        def is_leaf(node: PyTree) -> bool:
+            return is_schedule(node) or isinstance(node, _OWN_COUNTS)
+
+        self.own = self.own._replace(inner=jax.tree.map(set_count, self.own.inner, is_leaf=is_leaf))
 
     def forget(self, everything: bool) -> None:
         run, own = self.programs.runner.run, self.own
@@ -86,6 +150,8 @@ class JaxLearner(JaxReader):
         if self.programs.donate:
             use_up(self.own, keep=(own, self.shared))
         self.own = own
+        if everything:
+            self.jump()
 
 
 def set_aside(state: SiteState) -> SiteState:

@@ -1,258 +1,182 @@
-"""The rounds in a store: offering a payload, and agreeing on which payloads count."""
+"""A site's thread at the store: it offers the site's payload, fetches the others', and seals.
 
+It goes on while the trainer steps, evaluates or saves. So a payload that misses its round is offered
+in the next, and most downloads are done before they are needed.
+"""
+
+import concurrent.futures
+import contextlib
 import dataclasses
 import math
-import statistics
-from collections.abc import Callable
-from typing import NamedTuple
+from concurrent.futures import Future
 
-from demo_optax.rounds.timing import Timing
-from demo_optax.sites import _format, _presence
-from demo_optax.sites._format import Digest, Entry, Header, Manifest, Name, Sender
-from demo_optax.sites._store import REMINDER, Store, log
+from demo_optax.sites import _format, _history, _payloads, _records, _rules
+from demo_optax.sites._ballot import Ballot, Seat
+from demo_optax.sites._format import Ticket
+from demo_optax.sites._payloads import Parcel, Sealed
+from demo_optax.sites._records import Manifest
 
-# Contended creates are slow, so the sites take turns.
-_TURN = 0.25
-_SHORTEST_POLL, _LONGEST_POLL = 0.02, 0.5
-_FAR_LARGER = 20
-# Dense payloads outweigh a snapshot at once.
-_FEWEST_ROUNDS_A_SNAPSHOT = 8
+_SHORTEST_POLL, _LONGEST_POLL, _LONGEST_REST = 0.02, 0.5, 30.0
+# In a long round: the polls while a seal is due, and those that look for late payloads.
+POLLS_A_ROUND, RESTS_A_ROUND = 100, 8
 
 
-class Gone(Exception):
-    """An object that a record names was collected, or is damaged."""
+@dataclasses.dataclass
+class _Own:
+    """This site's payload, until a round has listed it or it is void.
 
-
-class Sealed(NamedTuple):
-    manifest: Manifest
-    payloads: list[bytes]
-
-
-@dataclasses.dataclass(frozen=True)
-class Terms:
-    """What a ledger must know of the model.
-
-    Attributes:
-        timing: The steps of a whole round, and when it lands.
-        payload_bytes: The size of every payload.
-        shared_bytes: The size of a snapshot.
-        norm: The norm of what a payload decodes to.
+    `offered_in` is the last round in whose folder it lies, once it is uploaded.
     """
 
-    timing: Timing
-    payload_bytes: int
-    shared_bytes: int
-    norm: Callable[[bytes], float]
+    ticket: Ticket
+    parcel: Parcel
+    cut_short: bool
+    offered_in: int
+    upload: Future[None] | None = None
+    resolved: Future[None] = dataclasses.field(default_factory=Future)
 
 
-def read_manifest(store: Store, number: int) -> Manifest | None:
-    key = f"c/{number}"
-    data = store.get(key, _format.LONGEST_RECORD)
-    if data is None:
-        return None
-    manifest = _format.read(Manifest, data, key)
-    if manifest.round != number:
-        raise ValueError(f"The store's object {key!r} is not round {number}'s. Put it back.")
-    return manifest
-
-
-def count_sealed(store: Store, known: int = 0) -> int:
-    """The number of sealed rounds, which is at least `known`. They have no gaps."""
-    stride = 1
-    while store.has(f"c/{known + stride - 1}"):
-        known, stride = known + stride, 2 * stride
-    while stride > 1:
-        stride //= 2
-        if store.has(f"c/{known + stride - 1}"):
-            known += stride
-    return known
-
-
-def fetch(store: Store, key: str, sha256: Digest, size: int) -> bytes:
-    """An object that is known by its digest."""
-    data = store.get(key, size)
-    if data is None:
-        store.wait_until_there()
-        data = store.get(key, size)
-    if data is None or len(data) != size or _format.digest(data) != sha256:
-        raise Gone(f"{key!r} is {'missing' if data is None else 'damaged'}")
-    return data
-
-
-def replay(store: Store, number: int, size: int, held: dict[Digest, bytes] | None = None) -> Sealed:
-    """A sealed round, with those of its payloads that are not `held` downloaded."""
-    while (manifest := read_manifest(store, number)) is None:
-        store.wait_until_there()
-        if not store.has(f"c/{number}"):
-            raise Gone(f"'c/{number}' is missing")
-    return _with_payloads(store, manifest, size, held or {})
-
-
-def _with_payloads(
-    store: Store, manifest: Manifest, size: int, held: dict[Digest, bytes]
-) -> Sealed:
-    downloads = {
-        entry.sha256: store.runtime.spawn(
-            fetch, store, entry.key(manifest.round), entry.sha256, size
-        )
-        for entry in manifest.entries
-        if entry.sha256 not in held
-    }
-    held = held | {sha256: download.result() for sha256, download in downloads.items()}
-    return Sealed(manifest, [held[entry.sha256] for entry in manifest.entries])
+def _signal(future: Future[None]) -> None:
+    with contextlib.suppress(concurrent.futures.InvalidStateError):
+        future.set_result(None)
 
 
 class Ledger:
-    """One site's part in sealing rounds."""
+    """It follows the run from the round after `before`.
 
-    def __init__(
-        self, store: Store, sender: Sender, terms: Terms, quorum: int, grace: float
-    ) -> None:
-        self.store, self.sender, self.terms = store, sender, terms
-        self.quorum, self.grace = quorum, grace
-        self._last: tuple[Manifest | None, float] = (None, 0.0)
+    Attributes:
+        ballot: The round that is open, as far as it knows.
+        uplink: The bytes a second of its last upload.
+    """
 
-    def _before(self, number: int) -> tuple[Manifest | None, float]:
-        """The manifest before a round, and when this site first saw it."""
-        last, _ = self._last
-        if number and (last is None or last.round != number - 1):
-            self.store.wait_until_there()
-            return read_manifest(self.store, number - 1), self.store.runtime.now()
-        return self._last if number else (None, 0.0)
+    def __init__(self, seat: Seat, before: Manifest, applied: int) -> None:
+        self.seat, self.store, self.runtime = seat, seat.store, seat.store.runtime
+        self.ballot = Ballot(seat, before, self.runtime.now(), witnessed=False)
+        self.applied, self.uplink = applied, 0.0
+        self._own: _Own | None = None
+        self._awaited, self._closed = -1, False
+        self._wake, self._opened = Future[None](), Future[None]()
+        self.runtime.background(self._follow)
 
-    def settle(self, number: int, payload: bytes | None) -> Sealed:
-        """Offers a payload, if there is one, and waits for the round to be sealed by any site."""
-        ballot, runtime = _Ballot(self, number, payload), self.store.runtime
-        began = runtime.now()
-        while (manifest := ballot.poll()) is None:
-            # A seal is likeliest near these moments, so the polls thin out away from them.
-            away = min(abs(runtime.now() - t) for t in (began, ballot.deadline, ballot.turn))
-            runtime.sleep(min(_SHORTEST_POLL + away / 8, _LONGEST_POLL))
-        self._last = manifest, runtime.now()
-        return _with_payloads(self.store, manifest, self.terms.payload_bytes, ballot.held)
+    def offer(self, ticket: Ticket, parcel: Parcel, cut_short: bool) -> None:
+        parcel = parcel._replace(offer=_records.replace(parcel.offer, uplink=round(self.uplink)))
+        self.seat.downloads.hold(ticket, parcel)
+        self._own = own = _Own(ticket, parcel, cut_short, ticket.made)
+        # Beside the upload, so that it adds no round trip to the round.
+        self.ballot.read_amendments()
+        self._start_upload(own)
 
-    def say_farewell(self, number: int) -> None:
-        """Spares the others their grace."""
-        self.store.put(self.sender.key(number, _format.FAREWELL), b"")
+    def withdraw(self) -> None:
+        self._own = None
 
+    def make_way(self) -> None:
+        """Returns once no payload is being uploaded."""
+        if (own := self._own) and own.upload:
+            self.runtime.result(own.upload)
 
-class _Ballot:
-    """What one site has seen of an open round."""
+    def sealed(self, number: int) -> Sealed:
+        """Waits for a round to be sealed by any site, and for its payloads."""
+        self.applied = self._awaited = number
+        self.runtime.check()
+        _signal(self._wake)
+        while True:
+            opened, before = self._opened, self.ballot.before
+            if before.round >= number:
+                break
+            self.runtime.wait([opened])
+        if before.round > number:
+            before = _history.after(self.store, self.seat.run, number + 1)
+        sealed = self.seat.downloads.sealed(before)
+        self.applied = number + 1
+        return sealed
 
-    def __init__(self, ledger: Ledger, number: int, payload: bytes | None) -> None:
-        self.ledger, self.store, self.number = ledger, ledger.store, number
-        self.payload, self.own = payload, payload and _format.digest(payload)
-        self.held = {self.own: payload} if self.own and payload else {}
-        self.verdicts: dict[str, Entry | str] = {}
-        self.before, seen = ledger._before(number)
-        # A site that is ahead gives the others the time of a round, before its grace begins.
-        self.due = seen + ledger.terms.timing.every * self.before.pace() if self.before else 0.0
-        self.expected = set(self.before.names if self.before else self._running())
-        self.deadline = self.turn = self.reminder = math.inf
-        self.posted = False
+    def leave(self, number: int, word: str, seconds: float) -> None:
+        """Spares the others their grace, and sees the last payload into a round."""
+        first, word = max(number, self.ballot.number), word if self.seat.run.format > 1 else None
+        # The round may be sealed with this site's payload before anyone sees the first of these.
+        keys = [self.seat.sender.key(n, word or _format.LEFT) for n in (first, first + 1)]
+        keys = [] if self.ballot.before.last else keys
+        tasks = [self.runtime.spawn(self.store.put, key, b"") for key in keys]
+        self.runtime.finish([*tasks, *([self._own.resolved] if self._own else [])], seconds)
 
-    def _running(self) -> list[Name]:
-        senders = _presence.newest(self.store).values()
-        return [sender.name for sender in senders if not _presence.read(self.store, sender).left]
+    def close(self) -> None:
+        self._closed, self._own = True, None
+        _signal(self._wake)
 
-    def poll(self) -> Manifest | None:
-        """The round's manifest, if there is one or this site can write it now."""
-        if manifest := read_manifest(self.store, self.number):
-            return manifest
-        if self.own and self.payload and not self.posted:
-            self.store.put(self.ledger.sender.key(self.number, self.own), self.payload)
-        present, gone = self._look()
-        self.posted = not self.own or self.ledger.sender.name in present
-        now, awaited = self.store.runtime.now(), self.expected - present.keys() - gone
-        if self.deadline == math.inf:
-            self.reminder = self.deadline = max(now, self.due) + self.ledger.grace
-        if len(present) < self.ledger.quorum or (awaited and now < self.deadline):
-            if now >= self.reminder:
-                self._report(present, awaited)
-                self.reminder = now + REMINDER
+    def _start_upload(self, own: _Own) -> None:
+        def upload() -> None:
+            began, seat = self.runtime.now(), self.seat
+            _payloads.upload(self.store, seat.run, own.ticket, own.parcel, lambda: self._own is own)
+            self.uplink = len(own.parcel.payload) / max(self.runtime.now() - began, 1e-3)
+
+        own.upload = self.runtime.background(upload)
+        own.upload.add_done_callback(lambda _: _signal(self._wake))
+
+    def _follow(self) -> None:
+        behind = False
+        while not self.ballot.before.last and (manifest := self._decide(self.ballot, behind)):
+            behind = self.ballot.moments[0] == math.inf
+            self.ballot = Ballot(self.seat, manifest, self.runtime.now(), witnessed=not behind)
+            if manifest.round <= self.applied:
+                self.seat.downloads.of(manifest)
+            own = self._own
+            if own and own.ticket.made <= manifest.round and self._is_resolved(own, manifest):
+                _signal(own.resolved)
+            opened, self._opened = self._opened, Future()
+            _signal(opened)
+
+    def _is_resolved(self, own: _Own, manifest: Manifest) -> bool:
+        left_out = own.ticket.sender.name in manifest.left_out
+        return left_out or not _rules.may_count(self.seat.run, manifest, own.ticket)
+
+    def _standing_offer(self, ballot: Ballot) -> _Own | None:
+        """This site's payload, if it is in the store and may count in that round."""
+        own = self._own
+        if not own or not (own.upload and own.upload.done()) or own.resolved.done():
             return None
-        rank = sum(name < self.ledger.sender.name for name in present)
-        self.turn = min(self.turn, now + _TURN * rank)
-        if now < self.turn:
+        if own.ticket.made <= ballot.before.round and self._is_resolved(own, ballot.before):
+            _signal(own.resolved)
             return None
-        key, proposal = f"c/{self.number}", _format.write(self._propose(present))
-        return _format.read(Manifest, self.store.create(key, proposal, _format.LONGEST_RECORD), key)
+        return own
 
-    def _look(self) -> tuple[dict[Name, Entry | str], set[Name]]:
-        """The verdict on each site's latest payload, and the sites that have left."""
-        listed = self.store.sizes(f"p/{self.number}")
-        found = sorted(
-            (at, size) for n, size in listed.items() if (at := _format.parse_payload_name(n))
-        )
-        offers = {at[0].name: (*at, size) for at, size in found if at[1] != _format.FAREWELL}
-        keys = {
-            n: s.key(self.number, d) for n, (s, d, _) in list(offers.items())[: _format.MOST_SITES]
-        }
-        spawn = self.store.runtime.spawn
-        new = {k: spawn(self._judge, *offers[n]) for n, k in keys.items() if k not in self.verdicts}
-        self.verdicts |= {key: verdict.result() for key, verdict in new.items()}
-        gone = {sender.name for (sender, last), _ in found if last == _format.FAREWELL}
-        return {name: self.verdicts[key] for name, key in keys.items()}, gone
-
-    def _judge(self, sender: Sender, sha256: Digest, size: int) -> Entry | str:
-        """An entry for a payload, or why it cannot count."""
-        terms = self.ledger.terms
-        if size != terms.payload_bytes:
-            return f"it has {size:,} bytes in place of {terms.payload_bytes:,}"
-        try:
-            data = self.held.get(sha256) or fetch(
-                self.store, sender.key(self.number, sha256), sha256, size
+    def _decide(self, ballot: Ballot, behind: bool) -> Manifest | None:
+        """The round's manifest, or None if the ledger is closed first."""
+        due = self.runtime.now() + (0 if behind else self._pause(ballot, active=False))
+        was_active = False
+        while not self._closed:
+            woken, self._wake = self._wake.done(), Future()
+            own = self._standing_offer(ballot)
+            # A late payload counts without its sender's help, who is computing the round.
+            active = self._awaited >= ballot.number or bool(
+                own and own.ticket.made >= ballot.number
             )
-        except Gone:
-            return "its bytes do not match its digest"
-        header, norm = Header.read(data), terms.norm(data)
-        if not all(map(math.isfinite, (norm, header.pace, *header.check))):
-            return "it is not finite"
-        if (
-            header.round != self.number
-            or not 0 < header.steps <= terms.timing.every
-            or header.pace < 0
-        ):
-            return "its header is not for this round"
-        self.held[sha256] = data
-        return Entry(*sender, sha256, header.steps, header.pace, norm)
+            must_offer = own is not None and own.offered_in < ballot.number
+            if must_offer or (active and (woken or not was_active)) or self.runtime.now() >= due:
+                if manifest := self._poll(ballot, own):
+                    return manifest
+                due = self.runtime.now() + self._pause(ballot, active)
+            was_active, pending = active, ballot.pending()
+            if active and (manifest := ballot.seal(cut_short=bool(own and own.cut_short))):
+                return manifest
+            due = min(due, self.runtime.now() + self._pause(ballot, active))
+            self.runtime.wait([self._wake, *pending], max(0, due - self.runtime.now()))
+        return None
 
-    def _propose(self, present: dict[Name, Entry | str]) -> Manifest:
-        sound = [verdict for verdict in present.values() if isinstance(verdict, Entry)]
-        left_out = {name: verdict for name, verdict in present.items() if isinstance(verdict, str)}
-        earlier = _usual_norm(self.before.entries) if self.before else 0.0
-        for entry in sound:
-            peers = _usual_norm([other for other in sound if other is not entry])
-            if peers and entry.norm > _FAR_LARGER * max(peers, earlier):
-                left_out[entry.name] = (
-                    f"it is {entry.norm / peers:.3g} times as large as its peers'"
-                )
-        entries = [entry for entry in sound if entry.name not in left_out]
+    def _poll(self, ballot: Ballot, own: _Own | None) -> Manifest | None:
+        reading = self.runtime.spawn(_history.read_manifest, self.store, ballot.number)
+        if own and own.offered_in < ballot.number:
+            self.store.put(own.ticket.key_in(ballot.number), b"")
+            own.offered_in = ballot.number
+        # While the trainer is far behind, the downloads would pile up.
+        if ballot.number <= self.applied + 1:
+            ballot.look()
+            if own and own.ticket.made == ballot.number and own.ticket not in ballot.tickets:
+                self._start_upload(own)  # It went into a folder that was being unmounted.
+        return self.runtime.result(reading)
 
-        last_seen = self.before.last_seen if self.before else {}
-        last_seen = last_seen | {entry.name: self.number for entry in entries}
-        recent = sorted(last_seen.items(), key=lambda item: -item[1])[: _format.MOST_SITES]
-        terms = self.ledger.terms
-        debt = min(
-            len(entries) * terms.payload_bytes, terms.shared_bytes // _FEWEST_ROUNDS_A_SNAPSHOT
-        )
-        debt = max(1, debt) + (self.before.debt if self.before else 0)
-        if debt >= terms.shared_bytes:
-            debt = 0
-        return Manifest(self.number, self.ledger.sender.name, entries, left_out, dict(recent), debt)
-
-    def _report(self, present: dict[Name, Entry | str], awaited: set[Name]) -> None:
-        awaited = (
-            awaited or (self.before.last_seen.keys() if self.before else set()) - present.keys()
-        )
-        log.warning(
-            "Round %d has %s, and needs a quorum of %d. Waiting for %s.",
-            self.number,
-            ", ".join(present) or "no site",
-            self.ledger.quorum,
-            ", ".join(sorted(awaited)) or "another site to join",
-        )
-
-
-def _usual_norm(entries: list[Entry]) -> float:
-    return statistics.median_low([entry.norm for entry in entries if entry.norm] or [0.0])
+    def _pause(self, ballot: Ballot, active: bool) -> float:
+        if not active:
+            return min(max(_LONGEST_POLL, ballot.length / RESTS_A_ROUND), _LONGEST_REST)
+        # The polls thin out away from the moments at which a seal is likeliest.
+        away = min(abs(self.runtime.now() - moment) for moment in ballot.moments)
+        return min(_SHORTEST_POLL + away / 8, max(_LONGEST_POLL, ballot.length / POLLS_A_ROUND))

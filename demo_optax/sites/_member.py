@@ -1,236 +1,314 @@
-"""A site's life in a run: starting or joining it, ending each round, and catching up.
+"""A site's life in a run: entering it, sending and landing each round, and catching up.
 
 It knows nothing of JAX. Every process of a site runs it, and `lead` gives them all what the first
 one reads from the store.
 """
 
-import concurrent.futures
-import functools
+import dataclasses
 import math
-import secrets
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-from demo_optax.sites import _format, _ledger, _snapshots
-from demo_optax.sites._follower import Follower, Lead, Reader, land
-from demo_optax.sites._format import Header, Manifest, Name, Run
-from demo_optax.sites._ledger import Gone, Ledger, Sealed, Terms
-from demo_optax.sites._store import Store, log
+from demo_optax.sites import _follower, _format, _lines, _proposal, _rules, _scribe
+from demo_optax.sites._account import Account, Learner
+from demo_optax.sites._ballot import Seat
+from demo_optax.sites._blobs import Gone
+from demo_optax.sites._follower import Follower, Lead
+from demo_optax.sites._format import Farewell, Name
+from demo_optax.sites._ledger import Ledger
+from demo_optax.sites._notices import Notices
+from demo_optax.sites._pacing import Pacing
+from demo_optax.sites._payloads import Sealed
+from demo_optax.sites._presence import Lease
+from demo_optax.sites._proposal import Terms
+from demo_optax.sites._records import Offer, Run
+from demo_optax.sites._runtime import log
 
-# Mixed hardware rounds differently, so the shared weights agree only this far.
-_TOLERANCE = 1e-4
-# A site shortens its rounds if it is this much slower than the fastest, and this many seconds late.
-_SLOWER, _LATE = 1.1, 0.05
-
-
-class Learner(Reader, Protocol):
-    """A site's copy of the run.
-
-    Attributes:
-        run: The run's id, or 0 before it has joined one.
-        round: The round that it is computing.
-        steps: Its steps in this round.
-        outbox: Its payload for round `applied`, if it has offered one.
-    """
-
-    run: int
-    round: int
-    steps: int
-    outbox: bytes | None
-
-    def check(self) -> tuple[float, ...]: ...
-    def encode(self) -> bytes: ...
-    def settle(self, payload: bytes) -> None: ...
-    def forget(self, everything: bool) -> None: ...
+_MOST_RELOADS_IN_A_ROW = 3
 
 
-def _outvoted(own: tuple[float, ...], payloads: list[bytes]) -> bool:
-    """Whether no more than half of a round's sites have the same shared weights as this one."""
-    checks = [Header.read(payload).check for payload in payloads]
-    agreeing = sum(math.dist(own, check) <= _TOLERANCE * check[0] for check in checks)
-    return bool(checks) and 2 * agreeing <= len(checks)
+@dataclasses.dataclass(frozen=True)
+class Wishes:
+    """The arguments of `join` that are each site's own. `steps` matters in format 1 alone."""
 
-
-def _drift(own: tuple[float, ...], payloads: list[bytes]) -> float:
-    checks = (Header.read(payload).check for payload in payloads)
-    return max((math.dist(own, check) for check in checks), default=0.0) / (own[0] or 1)
+    name: Name
+    quorum: int
+    grace: float
+    keep_pace: bool
+    steps: int = 0
 
 
 class Member:
-    """One site. Only its first process has a `ledger`.
+    """One site. Only its first process has a `lease`, and with it a ledger and a scribe.
 
     Attributes:
+        landed: The manifest of the last round that it has applied.
+        last: The latest manifest that it knows.
         planned: The steps that it should take in the current round.
-        pace: Its usual seconds a step, which its owner keeps current.
-        last: The manifest of the last round that it knows.
-        drift: How far its shared weights were from the other senders' then, over their norm.
+        due: The steps in this round after which it needs `advance`.
+        ended: Whether the run is over.
+        drift: How far its shared weights were from the other senders', over their norm.
     """
 
-    def __init__(self, name: Name, ledger: Any, terms: Terms, keep_pace: bool, lead: Lead) -> None:
-        self.name, self.terms, self.keep_pace = name, terms, keep_pace
-        self.every, self.delay = terms.timing.every, terms.timing.delay
-        self.ledger: Ledger = ledger
-        self.store: Store = ledger and ledger.store
-        self.lead, self.planned, self.pace = lead, self.every, 0.0
-        self.last: Manifest | None = None
-        self.drift = 0.0
-        # Whether its progress came from a checkpoint, so that an earlier life has held it too.
-        self._inherited = False
-        self._settling: tuple[int, concurrent.futures.Future[Sealed]] | None = None
-        self._publishing: concurrent.futures.Future[None] | None = None
-
-    def enter(
-        self, learner: Learner, settings: dict[str, str], compare: Callable[[Run], None]
+    def __init__(
+        self,
+        run: Run,
+        terms: Terms,
+        wishes: Wishes,
+        lease: Any,
+        lead: Lead,
+        report: Callable[[], Offer],
     ) -> None:
-        """Starts the run, or catches up with it from a fresh state or from a checkpoint."""
-        run = self.lead(lambda: _snapshots.read_run(self.store))
-        if run is None and not learner.run:
-            spool, id = self._spool(learner), 1 + secrets.randbelow(2**31 - 1)
-            ours = spool and Run(_format.VERSION, id, self.every, settings, spool.snapshot)
-            run = self.lead(lambda: _snapshots.found_run(self.store, spool, ours))
-        if run is not None:
-            compare(run)
-            self.follower = Follower(self.store, run, self.terms.payload_bytes, self.lead)
-        if run is None or (learner.run and not self._holds(run, learner)):
+        self.run, self.terms, self.wishes, self.lead = run, terms, wishes, lead
+        self.name, self.timing = wishes.name, terms.timing
+        self.lease: Lease = lease
+        self.ledger: Ledger = None  # type: ignore[assignment]
+        self.follower = Follower(lease and lease.store, run, terms, lead)
+        self.follower.pin = lambda number: self.say(pin=number)
+        self.account = Account(run, lead(lambda: lease.sender), report)
+        self.pacing = Pacing(self.name, self.timing, wishes.keep_pace)
+        self.notices = Notices(run, self.name, lambda text: self.say(note=text))
+        self.scribe = lease and _scribe.Scribe(
+            lease.store,
+            run,
+            self.name,
+            wishes.grace,
+            lambda: self.ledger and self.ledger.make_way(),
+        )
+        self.landed = self.last = run.before_the_first_round()
+        self.planned = self.due = self.timing.every
+        self.ended, self.drift, self._reloads = False, 0.0, 0
+        self._trained_before = lease.presence.trained if lease else 0
+
+    @property
+    def length(self) -> int:
+        """The run's steps."""
+        return self.landed.course.steps or self.wishes.steps or 2**63
+
+    def say(self, **changes: int | str | None) -> None:
+        if self.lease and self.run.format > 1:
+            self.lease.say(**changes)
+
+    def enter(self, learner: Learner) -> None:
+        """Catches up with the run, from a fresh state or from a checkpoint."""
+        fresh, self.last = not learner.run, self.follower.latest(0)
+        if not fresh and (learner.run != self.run.id or learner.applied > self.last.round + 1):
             raise ValueError(
                 "opt_state is from a run that this store does not hold. Give that run's store, or "
                 "pass site.tx.init(params) to start from its weights alone."
             )
-        fresh, learner.run, self.planned = not learner.run, run.id, self.every
-        self._settling, self._inherited = None, not fresh
-        if not self._catch_up(learner, reload=fresh) and learner.outbox is not None:
-            self._settle(learner.applied, learner.outbox)
-
-    def _holds(self, run: Run, learner: Learner) -> bool:
-        return run.id == learner.run and self.follower.sealed(0) >= learner.applied
-
-    def finish_round(self, learner: Learner) -> None:
-        number, counted, stale = learner.round, True, False
-        if not self.delay:
-            self._offer(learner)
-        if number >= self.delay:
-            counted, stale = self._land(learner)
-        if (stale or not counted) and self._catch_up(learner, stale, number + 1 - self.delay):
-            return
-        if self.delay:
-            self._offer(learner)
-        self._begin(learner, number + 1, awaited=True)
-
-    def leave(self, number: int, seconds: float) -> None:
-        """Sees the last payload and snapshot into the store, and tells the others."""
-        pending: list[Any] = [self._settling and self._settling[1], self._publishing]
-        pending.append(self.store.runtime.spawn(self.ledger.say_farewell, number))
-        self.store.runtime.wait(filter(None, pending), seconds)
-
-    def _settle(self, number: int, payload: bytes | None) -> None:
         if self.ledger:
-            self._settling = number, self.store.runtime.spawn(self.ledger.settle, number, payload)
+            self.ledger.close()
+        self.landed = self.follower.after(learner.applied)
+        if not fresh:
+            self.account.restore(learner, self.terms.payload_bytes(self.landed.course.top_k))
+        self._catch_up(learner, reload=fresh)
+        learner.run = self.run.id
+        if self.lease:
+            self._take_a_seat(learner)
+        if self.account.flight:
+            self._offer_again()
+        if self.last.round >= learner.round:
+            # No one waits for a newcomer, and it starts late.
+            self._begin(learner, self.last.round + 1, on_time=self.name in self.last.names)
+        else:
+            self.planned = self._full(learner.round)
+            self._set_due(learner)
 
-    def _offer(self, learner: Learner) -> None:
-        steps = min(learner.steps, self.every)
-        header = self.lead(lambda: self.pace), learner.check()
-        payload = Header(learner.round, steps, *header).write() + learner.encode()
-        learner.outbox = payload
-        self._settle(learner.round, payload)
+    def _take_a_seat(self, learner: Learner) -> None:
+        wishes, store = self.wishes, self.lease.store
+        own = (self.lease.sender, self.follower.downloads, wishes.quorum, wishes.grace)
+        seat = Seat(store, self.run, self.terms, *own, wishes.keep_pace)
+        self.ledger = Ledger(seat, self.last, learner.applied)
+        counted = self.last.sites[self.name].counted if self.name in self.last.sites else 0
+        self._trained_before = max(self._trained_before, counted - self.account.trained)
 
-    def _land(self, learner: Learner) -> tuple[bool, bool]:
-        """Applies the next round. Returns whether this site counted, and whether it must reload."""
+    def _offer_again(self) -> None:
+        """A payload from a checkpoint, which holds no offer. Its norm is in the payload itself."""
+        if self.ledger and (flight := self.account.flight):
+            norm = self.terms.norm(flight.parcel.payload, self.landed.course.top_k)
+            offer = Offer(norm if math.isfinite(norm) else None)
+            self.ledger.offer(flight.ticket, flight.parcel._replace(offer=offer), cut_short=False)
 
-        def result() -> Sealed:
-            if self._settling and self._settling[0] == learner.applied:
-                return self._settling[1].result()
-            return self.ledger.settle(learner.applied, None)
+    def advance(self, learner: Learner) -> None:
+        """Lands the last round, or ends this one, or both."""
+        if self.ended:
+            raise RuntimeError("The run has ended. Train only `while site.running`.")
+        self.account.count_steps(learner)
+        if learner.steps >= self.planned and self._leaders_have_left(learner):
+            # So in a run with no length, all sites that stop at one step have the same weights.
+            self.planned = self._full(learner.round)
+            self._set_due(learner)
+        passed = False
+        if learner.applied < learner.round and learner.steps >= self.due:
+            passed = self._land(learner)
+            if learner.applied == 1:  # Only now does it know the others' pace.
+                self.planned = self.lead(lambda: self.pacing.in_time(self.last, self.planned))
+        if self.ended or passed or learner.steps >= self.planned:
+            self._end_round(learner)
+        else:
+            self._set_due(learner)
 
-        try:
-            sealed = self.lead(result)
-        except Gone:
-            return False, True
-        self.last = manifest = sealed.manifest
-        offered = learner.outbox is not None
-        stale = self.lead(functools.partial(_outvoted, learner.check(), sealed.payloads))
-        self.drift = _drift(learner.check(), sealed.payloads)
-        counted = learner.outbox in sealed.payloads
-        land(learner, sealed, functools.partial(self._account, learner))
-        for name, reason in manifest.left_out.items():
-            log.warning("Round %d left out the payload of %s: %s.", manifest.round, name, reason)
-        if offered and self.name in manifest.left_out:
-            learner.forget(everything=True)
-        if stale:
-            log.warning("Shared weights differ in round %d: reloading them.", manifest.round)
-        elif manifest.sealer == self.name and not manifest.debt:
-            self._publish(learner)
-        return counted, stale
-
-    def _catch_up(self, learner: Learner, reload: bool, least: int = 0) -> bool:
-        """Returns whether the run had passed the learner's round, so that it is in a later one."""
-        count, least = learner.applied, max(least, learner.applied)
-
-        def target() -> int:
-            nonlocal count
-            count = self.follower.sealed(count)
-            return max(least, count - self.delay)
-
-        start = learner.applied
-
-        def witness(sealed: Sealed) -> None:
-            # A reload replays rounds that the progress has been through.
-            if sealed.manifest.round >= start:
-                self._account(learner, sealed)
-
-        if self.follower.reach(learner, target, reload, witness):
-            # The rounds that it skipped may hold its progress.
-            learner.forget(everything=False)
-            learner.outbox, self._inherited = None, False
-        if count:
-            self.last = self.lead(lambda: _ledger.read_manifest(self.store, count - 1))
-        if count <= learner.round:
+    def _leaders_have_left(self, learner: Learner) -> bool:
+        """Whether this round was cut short for sites that have left in it."""
+        full, leaders = self._full(learner.round), _rules.leaders(self.last).keys() - {self.name}
+        if learner.steps >= full or self.landed.course.steps or not leaders:
             return False
-        member = self.last is not None and self.name in self.last.names
-        if member and self.delay:  # in a round that has yet to land
-            self._drop_inherited(learner)
-        learner.outbox = None
-        self._begin(learner, count, awaited=member)
-        return True
 
-    def _account(self, learner: Learner, sealed: Sealed) -> None:
-        """Takes what a round has delivered out of the progress."""
-        outbox = learner.outbox
-        if outbox is not None and outbox in sealed.payloads:
-            learner.settle(outbox)
-        elif self.name in sealed.manifest.names:
-            self._drop_inherited(learner)
-        if outbox is not None and Header.read(outbox).round <= learner.applied:
-            learner.outbox = None
+        def have_left() -> bool:
+            listed = self.lease.store.listing(f"p/{learner.round}")
+            found = (_format.parse_payload_name(name, learner.round) for name in listed)
+            return leaders <= {x.sender.name for x in found if isinstance(x, Farewell)}
 
-    def _drop_inherited(self, learner: Learner) -> None:
-        """An earlier life's payload has counted, and so has delivered what the checkpoint held."""
-        if self._inherited:
-            learner.forget(everything=False)
-            self._inherited = False
+        return self.lead(have_left)
 
-    def _begin(self, learner: Learner, number: int, awaited: bool) -> None:
-        learner.round, learner.steps = number, 0
-        # No one waits for a newcomer, and it starts late. One step gets it into this round.
-        self.planned = self.lead(self._steps_in_time) if awaited else 1
+    def _end_round(self, learner: Learner) -> None:
+        number = learner.round
+        self.account.end_round(learner)
+        self.say(trained=self._trained_before + self.account.trained)
+        if not self.ended and self.lead(lambda: self.ledger.ballot.number) > number:
+            self._catch_up(learner, reload=False)
+        late = self.last.round >= number
+        # Format 1 takes no late payload.
+        if not self.ended and not (late and self.run.format == 1):
+            self._send(learner)
+        is_last = _rules.is_last(self.run, self.landed.course, number)
+        if not (self.ended or late) and (is_last or not self.timing.overlap):
+            self._land(learner)
+        on_time = self.last.round <= number and (not late or self.name in self.last.names)
+        self._begin(learner, max(number, self.last.round) + 1, on_time)
 
-    def _steps_in_time(self) -> int:
-        every, fastest = self.every, self.last.pace(without=self.name) if self.last else 0.0
-        slow = self.pace > _SLOWER * fastest > 0 and every * (self.pace - fastest) > _LATE
-        return max(1, int(every * fastest / self.pace)) if slow and self.keep_pace else every
-
-    def _spool(self, learner: Learner) -> Any:
-        spool = self.ledger and _snapshots.Spool()
-        for leaf in learner.shared_leaves():
-            if spool:
-                spool.add(leaf)
-        return spool
-
-    def _publish(self, learner: Learner) -> None:
-        def is_free() -> bool:
-            return not self._publishing or (
-                self._publishing.done() and not self._publishing.result()
+    def _send(self, learner: Learner) -> None:
+        course = self.landed.course
+        flight = self.account.pack(learner, self.lead(lambda: self.pacing.pace), course.top_k)
+        # Now, since the ledger's thread would have to queue behind the next steps.
+        self.terms.numbers(_proposal.landing_step(self.timing, course, learner.round))
+        if flight and self.ledger:
+            self.ledger.offer(
+                flight.ticket, flight.parcel, self.planned < self._full(learner.round)
             )
 
-        if self.lead(is_free) and (spool := self._spool(learner)):
-            publish = functools.partial(_snapshots.publish, self.store, spool, learner.applied)
-            self._publishing = self.store.runtime.spawn(publish)
+    def _land(self, learner: Learner) -> bool:
+        """Applies the next round, and any after it. Returns whether the run has passed this site."""
+        number, counted, stale = learner.applied, False, True
+        try:
+            sealed = self.lead(lambda: self.ledger.sealed(number))
+            own, checks = learner.check(), _follower.checks_of(sealed)
+            stale = self.lead(lambda: 0 < len(checks) >= 2 * _follower.agreeing(own, checks))
+            self.drift = max((math.dist(own, x) for x in checks), default=0.0) / (own[0] or 1)
+            self.account.score(learner, sealed)
+            self._apply(learner, sealed, start=number, sound=not stale)
+            counted = self.name in sealed.manifest.names
+            self._note_difference(number, stale)
+        except Gone:
+            stale = True
+        if stale or not counted:
+            self._catch_up(learner, reload=stale, least=number + 1)
+        return self.last.round >= learner.round
+
+    def _note_difference(self, number: int, stale: bool) -> None:
+        self._reloads = self._reloads + 1 if stale else 0
+        if self._reloads >= _MOST_RELOADS_IN_A_ROW:
+            raise RuntimeError(
+                f"In round {number}, the shared weights still differ from other sites' after "
+                "reloading. Give all sites the same outer optimizer, with the same schedule, and "
+                "check their hardware."
+            )
+        if stale:
+            log.warning("Shared weights differ in round %d: reloading them.", number)
+
+    def _apply(self, learner: Learner, sealed: Sealed, start: int, sound: bool = True) -> None:
+        manifest = sealed.manifest
+        self.follower.land(learner, sealed)
+        self.landed = manifest
+        self.last = max(self.last, manifest, key=lambda x: x.round)
+        # A reload replays rounds that the progress has been through.
+        if manifest.round >= start:
+            void = self.account.land(learner, manifest)
+            if self.ledger and not self.account.flight:
+                self.ledger.withdraw()
+            if learner.run:
+                self.notices.landed(manifest, void)
+            self.say(due=self._trained_before + self.account.trained)
+        due = not manifest.debt or _scribe.is_milestone(self.run, manifest)
+        if due and sound and self.lead(lambda: self.scribe.wants(manifest)):
+            spool = self.scribe and _scribe.Spool()
+            for leaf in learner.shared_leaves():
+                if spool:
+                    spool.add(leaf)
+            if spool:
+                self.scribe.publish(spool, manifest)
+        self.ended = manifest.last
+
+    def _catch_up(self, learner: Learner, reload: bool, least: int = 0) -> None:
+        start = learner.applied
+
+        def target() -> int:
+            self.last = self.follower.latest(self.last.round + 1)
+            return max(least, start, self.follower.landed_by(self.last))
+
+        def land(sealed: Sealed) -> None:
+            nonlocal start
+            self._apply(learner, sealed, start)
+            start = max(start, learner.applied)
+
+        first = start
+        skipped = self.follower.reach(learner, target, reload, land)
+        if self.landed.round != learner.applied - 1:
+            self.landed = self.follower.after(learner.applied)
+        self.ended = self.landed.last
+        if skipped:
+            # The rounds that it skipped may hold its progress, or a rewind.
+            rewound = self.landed.course.rewound
+            self.account.drop(learner, everything=rewound is not None and rewound >= first)
+        if self.ledger:
+            self.ledger.applied = learner.applied
+            if not self.account.flight:
+                self.ledger.withdraw()
+
+    def _full(self, number: int) -> int:
+        """The steps of a round for a site that is in time. The run's last may have fewer."""
+        return max(1, min(self.timing.every, self.length - self.timing.step(number, 0)))
+
+    def _begin(self, learner: Learner, number: int, on_time: bool) -> None:
+        jumps = self.timing.step(number, 0) != self.timing.step(learner.round, learner.steps)
+        learner.round, learner.steps = number, 0
+        self.account.begin_round()
+        if jumps:
+            learner.jump()
+
+        def plan() -> int:
+            full, ballot = self._full(number), self.ledger.ballot
+            if on_time:
+                return self.pacing.in_time(self.last, full)
+            elapsed = self.ledger.runtime.now() - ballot.opened
+            return self.pacing.in_what_is_left(self.last, full, elapsed)
+
+        self.planned = self.lead(plan)
+        self._set_due(learner)
+
+    def _set_due(self, learner: Learner) -> None:
+        if self.landed.last:
+            # So that the trainer's parameters are the shared weights.
+            self.account.drop(learner, everything=False)
+        first = self.timing.step(learner.round, 0)
+        self.ended = self.landed.last or (self.run.format == 1 and 0 < self.wishes.steps <= first)
+        self.planned = min(self.planned, self._full(learner.round))
+        lands = learner.applied < learner.round
+        self.due = self.timing.overlap_in(self.planned) if lands else self.planned
+        self.due = self.timing.every + 1 if self.ended else self.due
+        middle = first + (self._full(learner.round) - 1) / 2
+        learner.follow(_lines.amended(self.landed.course.rate, middle))
+
+    def abandon(self, learner: Learner) -> None:
+        """After a wait was cut off. Half a snapshot is no state of the run."""
+        if self.follower.loading:
+            self.account.drop(learner, everything=False)
+            learner.run = learner.round = learner.steps = learner.applied = 0
+
+    def leave(self, number: int, seconds: float, finished: bool) -> None:
+        """Sees the last payload and snapshot into the store, and tells the others."""
+        if self.ledger:
+            began = self.ledger.runtime.now()
+            self.ledger.leave(number, _format.DONE if finished else _format.LEFT, seconds)
+            self.scribe.finish(seconds - (self.ledger.runtime.now() - began), in_full=finished)

@@ -11,23 +11,28 @@ import optax
 from demo_optax._base import _trees
 from demo_optax._layout._labels import Labels
 from demo_optax.exchange import _stored
+from demo_optax.optimizers import _local_recipe
 from demo_optax.rounds.equations import Recipe
-from demo_optax.sites import _format, _tx
+from demo_optax.sites._records import Leaf, Run, printable
 
 _SAMPLED_STEPS = np.array([0, *(2**i for i in range(31))], np.int32)
 _MOST_NAMED = 3
 
 
-def describe(recipe: Recipe, shared: optax.Params) -> dict[str, str]:
+def describe(
+    recipe: Recipe, shared: optax.Params, payload_bytes: int, has_length: bool
+) -> dict[str, str]:
+    """In a run that has a length, a schedule matters only until then, and is compared by itself."""
     leaves = jax.tree.leaves_with_path(shared)
     found: dict[str, object] = {
         f"the shape of {'/'.join(('params', *_trees.param_name(path)))}": leaf.shape
         for path, leaf in leaves
     }
     found |= {"every": recipe.timing.every, "delay": recipe.timing.delay}
+    found |= {"overlap": recipe.timing.overlap} if recipe.timing.lands_in_mid_round else {}
     found |= {"lookahead": recipe.lookahead, "decay": recipe.decay}
     for name, value in (recipe.settings or _behaviour(recipe, shared)).items():
-        if callable(value):
+        if callable(value) and not has_length:
             samples = zip(_SAMPLED_STEPS, (value(step) for step in _SAMPLED_STEPS), strict=True)
             found |= {f"{name} at step {step}": sample for step, sample in samples}
         else:
@@ -36,11 +41,30 @@ def describe(recipe: Recipe, shared: optax.Params) -> dict[str, str]:
         name, fields = _stored.in_a_store(recipe.exchange)
         found |= {f"exchange.{field}": value for field, value in fields.items()}
         found["exchange"] = name
-    found["a payload's bytes"] = _tx.payload_bytes(recipe, shared)
-    return {_printable(name): _text(value) for name, value in found.items()}
+    found["a payload's bytes"] = payload_bytes
+    return {printable(name): _text(value) for name, value in found.items()}
 
 
-def labels(run: _format.Run, params: optax.Params) -> Labels:
+def shapes(tree: str, leaves: list[Leaf]) -> dict[str, str]:
+    paths = ("/".join((tree, *map(str, leaf.path))) for leaf in leaves)
+    pairs = zip(paths, leaves, strict=True)
+    return {printable(f"the shape of {path}"): str(leaf.shape) for path, leaf in pairs}
+
+
+def notes(recipe: Recipe, shared: optax.Params) -> dict[str, str]:
+    """What sites may differ in, since it shapes only their own steps."""
+    if blueprint := _local_recipe.of(recipe):
+        found = {"state_dtype": np.dtype(blueprint.state_dtype).name}
+        rules = "".join(kind.part.rule[0] for kind in blueprint.kinds)
+        return found | {"fast_muon": str(blueprint.fast_muon), "the rule of each leaf": rules}
+    try:
+        sizes = toy_sizes(recipe.inner, shared, 3, 1).tolist()
+    except (TypeError, ValueError):  # It needs arguments that only the trainer has.
+        return {}
+    return {f"the size of inner's update {i} on a toy": _text(x) for i, x in enumerate(sizes)}
+
+
+def labels(run: Run, params: optax.Params) -> Labels:
     """The axes that the run's founder read as layers, perhaps from metadata that `params` lack."""
     views = run.settings.get("muon_weight_dimension_numbers", "")
     matrices = re.findall(r"\([\d, ]*\)\([\d, ]*\)", views)
@@ -51,25 +75,27 @@ def labels(run: _format.Run, params: optax.Params) -> Labels:
     return tuple(found)
 
 
-def _behaviour(recipe: Recipe, shared: optax.Params) -> dict[str, float]:
-    """An optax transformation has no settings to read, so `outer` takes a few steps on a toy."""
+def toy_sizes(
+    tx: optax.GradientTransformationExtraArgs, shared: optax.Params, calls: int, stride: int
+) -> jax.Array:
+    """An optax transformation has no settings to read, so it takes some steps on a toy."""
 
     @jax.jit
     def sizes() -> jax.Array:
         toy = jax.tree.map(lambda x: jnp.ones([min(2, n) for n in x.shape], jnp.float32), shared)
 
         def step(state: optax.OptState, number: jax.Array) -> tuple[optax.OptState, jax.Array]:
-            now = number * recipe.timing.every
-            updates, state = recipe.outer.update(toy, state, toy, run_step=now)
+            updates, state = tx.update(toy, state, toy, run_step=number * stride)
             return state, optax.tree.norm(updates)
 
-        return jax.lax.scan(step, recipe.outer.init(toy), jnp.arange(3))[1]
+        return jax.lax.scan(step, tx.init(toy), jnp.arange(calls))[1]
 
-    return {f"the size of outer's update {i} on a toy": x for i, x in enumerate(sizes().tolist())}
+    return sizes()
 
 
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
+def _behaviour(recipe: Recipe, shared: optax.Params) -> dict[str, float]:
+    sizes = toy_sizes(recipe.outer, shared, 3, recipe.timing.every).tolist()
+    return {f"the size of outer's update {i} on a toy": x for i, x in enumerate(sizes)}
 
 
 def _text(value: object) -> str:
@@ -77,7 +103,7 @@ def _text(value: object) -> str:
         return np.dtype(value).name
     if isinstance(value, float | np.floating | jax.Array):
         return f"{float(value):.7g}"
-    return "a function" if callable(value) else _printable(str(value))
+    return "a function" if callable(value) else printable(str(value))
 
 
 def _same(ours: str | None, theirs: str | None) -> bool:
@@ -90,23 +116,22 @@ def _same(ours: str | None, theirs: str | None) -> bool:
         return False
 
 
-def differences(ours: dict[str, str], run: _format.Run) -> list[str]:
-    theirs = run.settings
-    return [name for name in ours | theirs if not _same(ours.get(name), theirs.get(name))]
-
-
-def compare(ours: dict[str, str], run: _format.Run) -> None:
-    theirs, differing = run.settings, differences(ours, run)
+def differences(ours: dict[str, str], theirs: dict[str, str]) -> str:
+    """In words, or nothing."""
+    differing = [name for name in ours | theirs if not _same(ours.get(name), theirs.get(name))]
     named = [
         f"{name} is {ours.get(name, 'absent')} here and {theirs.get(name, 'absent')} there"
         for name in differing[:_MOST_NAMED]
     ]
     if not named and list(ours) != list(theirs):
-        named = ["the parameters are in another order here"]
-    if named:
-        unnamed = len(differing) - _MOST_NAMED
-        more = f", and {unnamed} more" if unnamed > 0 else ""
+        return "the parameters are in another order here"
+    unnamed = len(differing) - _MOST_NAMED
+    return "; ".join(named) + (f", and {unnamed} more" if unnamed > 0 else "")
+
+
+def refuse(difference: str) -> None:
+    if difference:
         raise ValueError(
-            f"The store holds a run of another model or other settings: {'; '.join(named)}{more}. "
-            "Use that run's, or another store."
+            f"The store holds a run of another model or other settings: {difference}. Use that "
+            "run's, or another store."
         )

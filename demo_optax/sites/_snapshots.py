@@ -1,93 +1,105 @@
-"""Snapshots of all that is shared, in pieces, and collecting what they make unnecessary.
+"""Snapshots of all that is shared, in pieces. A milestone is one that is never collected.
 
-Snapshot k holds what is shared once the rounds before k are applied. Snapshot 0 is in the run's
-own record, so that a site which was paused can never write another start.
+Snapshot k holds what is shared once the rounds before k are applied. The index of snapshot 0 is in
+the run's own record, so that a site which was paused can never write another start.
 """
 
-import random
-import tempfile
-from pathlib import Path
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
 
-from demo_optax.sites import _format, _ledger
-from demo_optax.sites._format import Digest, Run, Snapshot
+from demo_optax.sites import _blobs, _format, _history, _records
+from demo_optax.sites._blobs import Gone, Progress
+from demo_optax.sites._format import Digest
+from demo_optax.sites._records import File, Run, Snapshot
 from demo_optax.sites._store import Store
 
-# Small enough for obstore's timeout of 30 s on a link of 2 Mbit/s.
 PIECE_BYTES = 2**22
+MILESTONES = "m/"
+_MOST_NAMED = 12
 
 
 def pieces(leaf: memoryview) -> list[memoryview]:
     return [leaf[i : i + PIECE_BYTES] for i in range(0, len(leaf), PIECE_BYTES)]
 
 
-class Spool:
-    """A snapshot on this machine's disk, so that training can go on while it is uploaded."""
-
-    def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="demo_optax-")
-        self.snapshot = Snapshot([])
-
-    def add(self, leaf: memoryview) -> None:
-        self.snapshot.leaves.append([])
-        for piece in pieces(leaf):
-            self.snapshot.leaves[-1].append(_format.digest(piece))
-            Path(self._folder.name, self.snapshot.leaves[-1][-1]).write_bytes(piece)
-
-    def upload(self, store: Store, number: int) -> None:
-        with self._folder as folder:
-            paths = list(Path(folder).iterdir())
-            # Sites that start together from the same weights then share the work.
-            for path in random.SystemRandom().sample(paths, len(paths)):
-                if number or not store.has(f"w/0/{path.name}"):
-                    store.put(f"w/{number}/{path.name}", path.read_bytes())
+def milestones(store: Store, run: Run) -> list[int]:
+    """The complete ones, oldest first."""
+    return sorted({0, *_history.numbered(store, f"{MILESTONES}s")}) if run.format > 1 else []
 
 
-def read_run(store: Store) -> Run | None:
-    data = store.get("run.json", _format.LONGEST_RECORD)
-    return None if data is None else _format.read(Run, data, "run.json")
+def has_milestone(store: Store, number: int) -> bool:
+    return not number or store.has(f"{MILESTONES}s/{number}")
 
 
-def found_run(store: Store, spool: Spool, run: Run) -> Run:
+def milestones_text(store: Store, run: Run) -> str:
+    steps = [f"{number * run.every:,}" for number in milestones(store, run)]
+    return ", ".join(steps if len(steps) <= _MOST_NAMED else ["0", "…", *steps[-_MOST_NAMED:]])
+
+
+def shelves(store: Store, run: Run) -> dict[int, str]:
+    """The prefix of each snapshot, oldest first. In format 1, the start may have been collected."""
+    found = dict.fromkeys([0, *_history.numbered(store, "s")], "")
+    return dict(sorted((found | dict.fromkeys(milestones(store, run), MILESTONES)).items()))
+
+
+def read_index(store: Store, run: Run, shelf: str, number: int) -> Snapshot:
+    if not number:
+        return run.start
+    key = f"{shelf}s/{number}"
+    try:
+        return _records.read(Snapshot, store.get(key, _format.LONGEST_RECORD) or b"", key)
+    except ValueError:
+        raise Gone(f"{key!r} is missing or damaged") from None
+
+
+def write_piece(store: Store, run: Run, key: str, data: bytes, progress: Progress) -> None:
+    _blobs.write(store, key, key if run.format > 1 else None, data, progress)
+
+
+def write_start(store: Store, run: Run, leaf: memoryview, progress: Progress) -> list[Digest]:
+    """One leaf of the first snapshot. Sites that start from the same weights share the work."""
+
+    def write(piece: memoryview) -> Digest:
+        key = f"{MILESTONES}w/0/{(sha256 := _format.digest(piece))}"
+        if not store.has(key):
+            write_piece(store, run, key, bytes(piece), progress)
+        return sha256
+
+    return store.runtime.each(write, pieces(leaf), at_once=4)
+
+
+def file_records(files: Mapping[str, bytes]) -> dict[str, File]:
+    return {name: File(_format.digest(data), len(data)) for name, data in files.items()}
+
+
+def read_files(store: Store, run: Run) -> dict[str, bytes]:
+    progress = Progress(store, "Downloading the files", sum(x.size for x in run.files.values()))
+
+    def read(file: File) -> bytes:
+        return _blobs.read(store, f"f/{file.sha256}", file.sha256, file.size, progress)
+
+    try:
+        return dict(zip(run.files, store.runtime.each(read, [*run.files.values()]), strict=True))
+    except Gone as error:
+        raise ValueError(f"The run's file {error}. Put it back from a copy.") from None
+
+
+def found_run(store: Store, run: Run, files: Mapping[str, bytes]) -> Run:
     """Starts the run, unless another site is first. Returns whichever run it is."""
-    spool.upload(store, 0)
-    data = store.create("run.json", _format.write(run), _format.LONGEST_RECORD)
-    winner = _format.read(Run, data, "run.json")
-    ours, kept = ({piece for leaf in r.start.leaves for piece in leaf} for r in (run, winner))
-    for piece in ours - kept:
-        store.delete(f"w/0/{piece}")
+    progress = Progress(store, "Uploading the files", sum(map(len, files.values())))
+    for name, data in files.items():
+        write_piece(store, run, f"f/{run.files[name].sha256}", data, progress)
+    data = store.create("run.json", _records.write_checked(run, "run.json"), _format.LONGEST_RECORD)
+    winner = _records.read(Run, data, "run.json")
+    ours, kept = (set(itertools.chain(*x.start.leaves)) for x in (run, winner))
+    if unused := ours - kept:
+        # This site may have no right to delete a milestone.
+        with contextlib.suppress(OSError):
+            delete_where(store, f"{MILESTONES}w/0", lambda path: path.partition(".")[0] in unused)
     return winner
 
 
-def numbers(store: Store) -> list[int]:
-    """The snapshots, oldest first. The start may have been collected."""
-    return sorted({0, *filter(None, map(_format.number_in_key, store.sizes("s")))})
-
-
-def publish(store: Store, spool: Spool, number: int) -> None:
-    """Stores a snapshot. The one before it stays, with its payloads, for sites that are loading."""
-    spool.upload(store, number)
-    store.put(f"s/{number}", _format.write(spool.snapshot), "create")
-    oldest = numbers(store)[-2:][0]
-    # Manifests stay: without them, a site that was paused would seal old rounds again.
-    for folder in ("s", "w", "p"):
-        for path in store.sizes(folder):
-            age = _format.number_in_key(path.partition("/")[0])
-            if age is not None and age < oldest:
-                store.delete(f"{folder}/{path}")
-
-
-def read_index(store: Store, run: Run, number: int) -> Snapshot:
-    if not number:
-        return run.start
-    data = store.get(f"s/{number}", _format.LONGEST_RECORD)
-    try:
-        return _format.read(Snapshot, data or b"", f"s/{number}")
-    except ValueError:
-        raise _ledger.Gone(f"'s/{number}' is missing or damaged") from None
-
-
-def read_piece(store: Store, number: int, sha256: Digest, own: memoryview) -> bytes | None:
-    """A piece of a snapshot, or None if it is the site's `own`."""
-    if _format.digest(own) == sha256:
-        return None
-    return _ledger.fetch(store, f"w/{number}/{sha256}", sha256, len(own))
+def delete_where(store: Store, folder: str, is_unused: Callable[[str], bool]) -> None:
+    unused = [f"{folder}/{path}" for path in store.listing(folder) if is_unused(path)]
+    store.runtime.each(store.delete, unused)

@@ -1,159 +1,115 @@
-"""An object store that may be away for a while, and the clock and threads that wait for it."""
+"""An object store that may be away for a while."""
 
-import concurrent.futures
-import logging
-import os
-import re
-import threading
-import time
-from collections.abc import Callable, Iterable
-from datetime import timedelta
-from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
-import obstore.store
-from obstore import exceptions
-from obstore.store import ObjectStore
+from demo_optax.sites import _objects
+from demo_optax.sites._objects import Failure, Location, Mode
+from demo_optax.sites._runtime import REMINDER, Runtime, log
 
-log = logging.getLogger("demo_optax.sites")
+if TYPE_CHECKING:
+    from obstore import GetResult, ObjectMeta
 
 T = TypeVar("T")
-# A folder, a URL or a store.
-Location: TypeAlias = str | os.PathLike[str] | ObjectStore
 
 _LONGEST_PAUSE = 2.0
-# Seconds between two reports of the same wait.
-REMINDER = 30.0
-_LASTING = (
-    exceptions.PermissionDeniedError,
-    exceptions.UnauthenticatedError,
-    exceptions.InvalidPathError,
-    exceptions.NotSupportedError,
-    NotImplementedError,
-    PermissionError,
-)
-
-
-class Stopped(RuntimeError):
-    """Ends the waits of a site that has left."""
-
-
-class Runtime:
-    """Time and threads, which a simulation replaces."""
-
-    def __init__(self) -> None:
-        self._stopped, self._reason = threading.Event(), ""
-
-    def now(self) -> float:
-        return time.monotonic()
-
-    def sleep(self, seconds: float) -> None:
-        if self._stopped.wait(seconds):
-            raise Stopped(self._reason)
-
-    def stop(self, reason: str) -> None:
-        self._reason = self._reason or reason
-        self._stopped.set()
-
-    def spawn(self, fn: Callable[..., T], *args: object) -> concurrent.futures.Future[T]:
-        """An executor's threads would keep Python from ending while they wait for other sites."""
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-        def run() -> None:
-            try:
-                future.set_result(fn(*args))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        return future
-
-    def wait(self, futures: Iterable[concurrent.futures.Future[Any]], seconds: float) -> None:
-        """Until all are done, or for that long."""
-        concurrent.futures.wait(futures, seconds)
-
-
-def connect(store: Location, create: bool) -> ObjectStore:
-    """An obstore store for a folder, a URL, or such a store itself."""
-    if not isinstance(store, str | os.PathLike):
-        if not all(hasattr(store, name) for name in ("put", "get", "head", "list", "delete")):
-            raise ValueError(f"store must be a folder, a URL or an obstore store, got {store!r}.")
-        return store
-    text = os.fspath(store)
-    try:
-        if not re.match(r"\w+://", text):
-            path = Path(text).expanduser().resolve()
-            return obstore.store.LocalStore(path, mkdir=create, automatic_cleanup=True)
-        if text.startswith("file:"):
-            return obstore.store.from_url(text, mkdir=create, automatic_cleanup=True)
-        # `Store` does the long waiting, and says that it does.
-        retries: obstore.store.RetryConfig = {
-            "max_retries": 2,
-            "retry_timeout": timedelta(seconds=10),
-        }
-        return obstore.store.from_url(text, retry_config=retries)
-    except (exceptions.BaseError, OSError) as error:
-        raise ValueError(
-            f"store {text!r} cannot be opened: {_cause(error)}. Give a folder, or a URL that "
-            "starts with s3://, gs:// or az://."
-        ) from None
-
-
-def _cause(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+# The seconds for which a failure is tried again. A site that has joined waits out a passing one.
+PASSING_SECONDS, RENEWAL_SECONDS, _BAD_ADDRESS_SECONDS = 60.0, 10.0, 1.0
+_CHUNK_BYTES = 2**16
+FIRST_PART_BYTES = 2**18
 
 
 class Store:
     """Keys and bytes. Once it has an anchor, it waits out whatever may pass.
 
     A folder that is unmounted looks empty and still takes writes, which would fork the run. So
-    nothing is written unless the anchor, a key that is never deleted, can be seen.
+    nothing is written there unless the anchor, a key that is never deleted, can be seen.
+
+    Attributes:
+        part_bytes: How much of a large object the link carries in a few seconds.
     """
 
-    def __init__(self, objects: ObjectStore, runtime: Runtime) -> None:
-        self.objects, self.runtime = objects, runtime
+    def __init__(self, location: Location, runtime: Runtime, create: bool = False) -> None:
+        self._location, self.runtime = location, runtime
+        self.objects = _objects.connect(location, create)
+        self.label = _objects.label(location, self.objects)
+        self.may_vanish = not isinstance(self.objects, _objects.BUCKETS)
         self.anchor: str | None = None
         self.uploaded = self.downloaded = 0
-        self._reported = -REMINDER
+        self.part_bytes = FIRST_PART_BYTES
+        self._reported, self._answered = -REMINDER, False
 
-    def _try(self, operation: Callable[[], T]) -> T:
-        pause = 0.05
+    def retry(self, operation: Callable[[], T]) -> T:
+        pause, since = 0.05, dict[bool, float]()
         while True:
-            self.runtime.sleep(0)
+            self.runtime.check()
             try:
-                return operation()
-            except (exceptions.BaseError, OSError, NotImplementedError) as error:
-                if self.anchor is None or isinstance(error, _LASTING):
+                result, self._answered = operation(), True
+                return result
+            except _objects.FAILURES as error:
+                failure, now = Failure.of(error), self.runtime.now()
+                if now - since.setdefault(failure.lasting, now) >= self._patience(failure):
                     raise OSError(
-                        f"The store {self.objects} failed: {_cause(error)}. Check its address, and "
-                        "that this site may list, read, write and delete there."
+                        f"The store {self.label} failed: {failure.text}. Check its address, its "
+                        "credentials, and that they may list, read, write and delete there."
                     ) from error
-                if pause > 0.1 and self.runtime.now() > self._reported + REMINDER:
-                    log.warning("Waiting for the store, which is away: %s", _cause(error))
-                    self._reported = self.runtime.now()
+                if failure.lasting and failure.status:  # The credentials may have been renewed.
+                    self.objects = _objects.connect(self._location, create=False)
+                elif pause > 0.1 and failure.status != 429 and now > self._reported + REMINDER:
+                    log.warning("Waiting for the store, which is away: %s", failure.text)
+                    self._reported = now
             self.runtime.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    def _see_anchor(self) -> None:
+    def _patience(self, failure: Failure) -> float:
+        if failure.lasting:
+            return RENEWAL_SECONDS if self.anchor and failure.status else 0.0
         if self.anchor:
+            return math.inf
+        is_there = failure.status or (self._answered and not self.may_vanish)
+        return PASSING_SECONDS if is_there else _BAD_ADDRESS_SECONDS
+
+    def _see_anchor(self) -> None:
+        if self.anchor and self.may_vanish:
             self.objects.head(self.anchor)
 
     def wait_until_there(self) -> None:
-        self._try(self._see_anchor)
+        self.retry(self._see_anchor)
+
+    def _open(self, key: str, offset: int = 0) -> "GetResult | None":
+        try:
+            if offset:
+                return self.objects.get(key, options={"range": {"offset": offset}})
+            return self.objects.get(key)
+        except FileNotFoundError as error:
+            if Failure.of(error).lasting:
+                raise
+            return None
 
     def get(self, key: str, most: int) -> bytes | None:
         """None if there is no such object, and no bytes if it has more than `most`."""
+        data, size = bytearray(), math.inf
 
         def read() -> bytes | None:
-            try:
-                found = self.objects.get(key)
-            except FileNotFoundError:
-                return None
-            return bytes(found.bytes()) if found.meta["size"] <= most else b""
+            nonlocal size
+            while len(data) < size:
+                if (found := self._open(key, start := len(data))) is None:
+                    return None
+                if (size := found.meta["size"]) > most:
+                    return b""
+                try:
+                    for chunk in found.stream(_CHUNK_BYTES):
+                        data.extend(chunk)
+                        self.downloaded += len(chunk)
+                    break
+                except _objects.FAILURES:
+                    # obstore ends any request after 30 s, however well it is going.
+                    if len(data) == start:
+                        raise
+            return bytes(data)
 
-        data = self._try(read)
-        self.downloaded += len(data or b"")
-        return data
+        return self.retry(read)
 
     def has(self, key: str) -> bool:
         def look() -> bool:
@@ -161,38 +117,48 @@ class Store:
                 return bool(self.objects.head(key))
             except FileNotFoundError:
                 return False
+            except _objects.FAILURES as error:
+                if not Failure.of(error).lasting:
+                    raise
+                # The answer to a HEAD has no room for the store's own code.
+                return self._open(key) is not None
 
-        return self._try(look)
+        return self.retry(look)
 
-    def put(
-        self, key: str, data: bytes, mode: Literal["create", "overwrite"] = "overwrite"
-    ) -> bool:
-        """False if the mode is "create" and the key exists, perhaps by this very write's retry."""
-
-        def write() -> bool:
-            self._see_anchor()
-            try:
-                self.objects.put(key, data, mode=mode)
-            except exceptions.AlreadyExistsError:
-                return False
-            return True
-
+    def put_once(self, key: str, data: bytes, mode: Mode = "overwrite") -> bool:
+        self._see_anchor()
+        written = _objects.put(self.objects, key, data, mode)
         self.uploaded += len(data)
-        return self._try(write)
+        return written
+
+    def put(self, key: str, data: bytes, mode: Mode = "overwrite") -> bool:
+        """False if the mode is "create" and the key exists, perhaps by this very write's retry."""
+        return self.retry(lambda: self.put_once(key, data, mode))
 
     def create(self, key: str, data: bytes, most: int) -> bytes:
         """Writes unless the key exists, and returns whatever won."""
-        while True:
-            # AWS may answer two racing writes with "exists" and keep neither.
-            self.put(key, data, "create")
+        # AWS may answer two racing writes with "exists" and keep neither.
+        while not self.put(key, data, "create"):
             if (winner := self.get(key, most)) is not None:
                 return winner
             self.runtime.sleep(0.1)
+        return data
 
-    def sizes(self, folder: str) -> dict[str, int]:
-        """The bytes of each object below a folder, by its path from there."""
-        found = self._try(lambda: self.objects.list(folder or None).collect())
-        return {meta["path"].removeprefix(f"{folder}/"): meta["size"] for meta in found}
+    def listing(self, folder: str) -> dict[str, "ObjectMeta"]:
+        """Each object below a folder, by its path from there."""
+        found = self.retry(lambda: self.objects.list(folder).collect())
+        return {meta["path"].removeprefix(f"{folder}/"): meta for meta in found}
+
+    def count(self, folder: str, known: int = 0) -> int:
+        """How many records a folder has that are numbered without gaps. It is at least `known`."""
+        stride = 1
+        while self.has(f"{folder}/{known + stride - 1}"):
+            known, stride = known + stride, 2 * stride
+        while stride > 1:
+            stride //= 2
+            if self.has(f"{folder}/{known + stride - 1}"):
+                known += stride
+        return known
 
     def delete(self, key: str) -> None:
         def remove() -> None:
@@ -201,4 +167,4 @@ class Store:
             except FileNotFoundError:
                 return
 
-        self._try(remove)
+        self.retry(remove)

@@ -1,5 +1,6 @@
 """A site's optimizer, which takes local steps and leaves the rounds to `sync`."""
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from demo_optax import hooks
 from demo_optax._base import _checks, _trees
 from demo_optax._base._types import PyTree, Tree
 from demo_optax._layout import _devices, _labels, _shards, _specs
+from demo_optax.optimizers import _local_recipe
 from demo_optax.optimizers.local_steps import LocalSteps, RecipeFor
 from demo_optax.rounds import codec, equations
 from demo_optax.rounds.equations import Own, Recipe, Shared
@@ -29,12 +31,13 @@ class SiteState(NamedTuple):
         applied: How many rounds `shared` holds.
         rounds: How many of those had a site in them.
         contributors: How many sites the last one had.
-        lookahead: The share of `progress` that the parameters hold.
+        lookahead: The share of `progress` that the parameters hold. Once the run's rate is amended,
+            it is minus this round's rate, since released checkpoints have no other place for that.
         shared: The shared weights, in float32.
         outer: The state of the shared optimizer.
         progress: What this site has done that is not in the shared weights, sent or not.
         inner: The state of this site's own optimizer.
-        outbox: With a delay, the payload that is on its way, or zeros.
+        outbox: With an overlap, the payload that is on its way, or zeros.
     """
 
     run: jax.Array
@@ -60,8 +63,8 @@ def _metrics(state: SiteState) -> dict[str, jax.Array]:
     }
 
 
-def views(state: SiteState) -> tuple[Own, Shared]:
-    own = Own(state.progress, state.inner, state.lookahead)
+def views(state: SiteState, lookahead: jax.Array) -> tuple[Own, Shared]:
+    own = Own(state.progress, state.inner, lookahead)
     return own, Shared(state.shared, state.outer, state.rounds)
 
 
@@ -154,13 +157,23 @@ def site_tx(recipe_for: RecipeFor, splits: Splits) -> optax.GradientTransformati
     ) -> tuple[optax.Updates, SiteState]:
         _checks.has_params("site.tx", params)
         recipe = recipe_for(params, _labels.find(state.inner))
+        if extra.get("worker_weights") is not None:
+            warnings.warn(
+                "A site ignores worker_weights. Give its weight to site.sync, as tokens=.",
+                stacklevel=2,
+            )
 
         def step(
             grads: optax.Updates, state: SiteState, params: optax.Params
         ) -> tuple[optax.Updates, SiteState]:
-            (own, shared), now = views(state), recipe.timing.step(state.round, state.steps)
+            lookahead = jnp.where(state.lookahead < 0, recipe.lookahead, state.lookahead)
+            (own, shared), now = (
+                views(state, lookahead),
+                recipe.timing.step(state.round, state.steps),
+            )
+            amended = {"amended_rate": -state.lookahead} if _local_recipe.of(recipe) else {}
             with _devices.using(mesh_of(state), splits):
-                own = equations.step(recipe, own, shared, grads, now, extra)
+                own = equations.step(recipe, own, shared, grads, now, extra | amended)
             # From where the parameters really are, so that their rounding never adds up.
             moves = optax.tree.sub(equations.own_weights(own, shared), _trees.float32(params))
             state = with_views(state, own, shared)._replace(steps=state.steps + 1)

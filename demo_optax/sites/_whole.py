@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +21,25 @@ from demo_optax.sites import _format
 from demo_optax.sites._runner import Runner
 
 
-def weights_of(steps: list[int]) -> np.ndarray:
-    weights = np.zeros(codec.padded_senders(len(steps)), np.float32)
-    weights[: len(steps)] = np.divide(steps, max([1, *steps]))
+Numbers = Mapping[str, float]
+
+
+def weights_of(shares: Sequence[float]) -> np.ndarray:
+    weights = np.zeros(codec.padded_senders(len(shares)), np.float32)
+    weights[: len(shares)] = np.divide(shares, max(shares, default=0) or 1)
     return weights
+
+
+def traced_numbers(numbers: Numbers | None) -> dict[str, np.float32]:
+    return {name: np.float32(value) for name, value in (numbers or {}).items()}
+
+
+class Group(NamedTuple):
+    """The payloads of a round that are decoded as of round `made`."""
+
+    made: np.int32
+    inbox: Payload
+    weights: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,13 +52,30 @@ class Traced:
     def alone(self, number: jax.Array) -> Codec:
         return Codec.for_equals(self.recipe.exchange, self.layout, number)
 
-    def encode(self, progress: optax.Updates, number: jax.Array) -> Payload:
-        return codec.on_device(equations.encode(self.alone(number), _own(progress)))
+    def encode(self, progress: optax.Updates, number: jax.Array) -> tuple[Payload, jax.Array]:
+        """The payload, and its norm."""
+        payload = codec.on_device(equations.encode(self.alone(number), _own(progress)))
+        return payload, self.alone(number).norm(payload)
 
-    def land(self, shared: Shared, number: jax.Array, inbox: Payload, weights: jax.Array) -> Shared:
-        layout = dataclasses.replace(self.layout, workers=len(weights))
-        senders = Codec(self.recipe.exchange, layout, Round(jnp.int32(0), weights), number)
-        return equations.land(self.recipe, senders, shared, codec.of_device(inbox), {})[1]
+    def land(
+        self, shared: Shared, number: jax.Array, groups: list[Group], numbers: Numbers
+    ) -> Shared:
+        total, means = sum(group.weights.sum() for group in groups), []
+        for made, inbox, weights in groups:
+            layout = dataclasses.replace(self.layout, workers=len(weights))
+            senders = Codec(self.recipe.exchange, layout, Round(jnp.int32(0), weights), made)
+            means.append(senders.mean(codec.of_device(inbox)))
+            if len(groups) > 1:
+                means[-1] = optax.tree.scale(weights.sum() / total, means[-1])
+        mean, extra = functools.reduce(optax.tree.add, means), {"run_numbers": numbers}
+        return equations.move(self.recipe, shared, mean, total > 0, number, numbers and extra)[1]
+
+    def products(
+        self, progress: optax.Updates, number: jax.Array, inbox: Payload
+    ) -> tuple[jax.Array, jax.Array]:
+        """The progress's inner product with each sender's payload, and with itself."""
+        leaves = jax.tree.leaves(_trees.float32(progress))
+        return self.alone(number).products(inbox, leaves), _trees.squared_norm(leaves)
 
     def settle(
         self, progress: optax.Updates, number: jax.Array, payload: Payload, age: Scalar
@@ -62,24 +95,61 @@ class Whole:
     def __init__(self, recipe: Recipe, layout: Layout, runner: Runner, donate: bool) -> None:
         self.traced, self.runner, self.donate = Traced(recipe, layout), runner, donate
         self.shapes = codec.payload_shapes(recipe.exchange, layout)
+        self.payload_bytes = _format.HEADER_BYTES + _trees.size_in_bytes(self.shapes)
 
-    def encode(self, progress: optax.Updates, number: int) -> bytes:
-        payload = self.runner.fetch(self.traced.encode, progress, np.int32(number))
-        return b"".join(x.tobytes() for x in jax.tree.leaves(payload))
+    def encode(self, progress: optax.Updates, number: int) -> tuple[bytes, float]:
+        payload, norm = self.runner.fetch(self.traced.encode, progress, np.int32(number))
+        return b"".join(x.tobytes() for x in jax.tree.leaves(payload)), float(norm)
 
-    def land(self, shared: Shared, number: int, payloads: list[bytes], steps: list[int]) -> Shared:
-        weights = weights_of(steps)
+    def land(
+        self,
+        shared: Shared,
+        number: int,
+        payloads: list[bytes],
+        shares: Sequence[float],
+        numbers: Numbers | None = None,
+    ) -> Shared:
+        weights, made = weights_of(shares), [self._made(x, number) for x in payloads]
+        groups = []
+        for one in sorted({x for x, share in zip(made, shares, strict=True) if share} or {number}):
+            own = weights * np.pad(np.equal(made, one), (0, len(weights) - len(made)))
+            groups.append(Group(np.int32(one), self._inbox(payloads, own), own))
+        args = (shared, np.int32(number), groups, traced_numbers(numbers))
+        return self.runner.run(self.traced.land, shared, *args, donate=self.donate)
+
+    def products(
+        self, progress: optax.Updates, number: int, payloads: list[bytes]
+    ) -> tuple[np.ndarray, float]:
+        """The progress's inner product with each payload, and with itself."""
+
+        def of(made: int, inbox: Payload) -> tuple[np.ndarray, float]:
+            return self.runner.fetch(self.traced.products, progress, np.int32(made), inbox)
+
+        if codec.gathers(self.traced.recipe.exchange) and not self._depends_on_the_round:
+            products, own = of(number, self._inbox(payloads, weights_of([1] * len(payloads))))
+            return products[: len(payloads)], own
+        rows = (jax.tree.map(lambda x: x[None], self._arrays(payload)) for payload in payloads)
+        found = list(map(of, (self._made(payload, number) for payload in payloads), rows))
+        return np.concatenate([product for product, _ in found]), found[0][1]
+
+    @functools.cached_property
+    def _depends_on_the_round(self) -> bool:
+        return codec.depends_on_the_round(self.traced.recipe.exchange, self.traced.layout)
+
+    def _made(self, payload: bytes, number: int) -> int:
+        made = _format.Header.read(payload).round
+        return made if made == number or self._depends_on_the_round else number
+
+    def _inbox(self, payloads: list[bytes], weights: np.ndarray) -> Payload:
+        """What a collective would have made of them."""
 
         def join(like: jax.ShapeDtypeStruct, *arrays: np.ndarray) -> np.ndarray:
-            """What a collective would have made of them."""
             zeros = np.zeros(like.shape, like.dtype)
             if codec.gathers(self.traced.recipe.exchange):
                 return np.stack([*arrays, *[zeros] * (len(weights) - len(arrays))])
             return np.asarray(sum(map(np.multiply, weights, arrays), zeros), like.dtype)
 
-        inbox = jax.tree.map(join, self.shapes, *map(self._arrays, payloads))
-        args = (shared, np.int32(number), inbox, weights)
-        return self.runner.run(self.traced.land, shared, *args, donate=self.donate)
+        return jax.tree.map(join, self.shapes, *map(self._arrays, payloads))
 
     def settle(
         self, progress: optax.Updates, number: int, payload: bytes, age: int

@@ -9,8 +9,8 @@ import pytest
 
 import demo_optax as dx
 from demo_optax.exchange._signs import MatrixSigns
-from demo_optax.optimizers import local_demo
-from demo_optax.sites import _format
+from demo_optax.optimizers import _local_recipe
+from demo_optax.sites import _records
 from tests.helpers import assert_close, random_tree
 from tests.release import stores, test_pins
 from tests.sites.helpers import PARAMS, SHAPES, diloco
@@ -58,15 +58,17 @@ def test_a_state_does_not_depend_on_the_name_of_local_demos_exchange(monkeypatch
 
     tx = dx.local_demo(0.1, delay=1)
     before = tx.init(PARAMS).layout.keys()
-    monkeypatch.setattr(local_demo, "MatrixSigns", Renamed)
+    monkeypatch.setattr(_local_recipe, "MatrixSigns", Renamed)
     assert tx.init(PARAMS).layout.keys() == before
 
 
 def test_a_records_new_field_is_stored_only_once_it_is_used():
-    class Later(_format.Presence, frozen=True):
+    class Later(_records.Presence, frozen=True):
         added: int = 0
 
-    stored = _format.write(_format.Presence(1, 2, 0.5, False))
+    stored = _records.write(_records.Presence(1, 2, 0.5, False))
     assert stored == b'{"token":1,"beats":2,"period":0.5,"left":false}'
-    later = _format.read(Later, stored, "")
-    assert _format.write(later) == stored != _format.write(msgspec.structs.replace(later, added=1))
+    later = _records.read(Later, stored, "")
+    assert (
+        _records.write(later) == stored != _records.write(msgspec.structs.replace(later, added=1))
+    )

@@ -28,7 +28,8 @@ class Agreement:
 
 class Sent(NamedTuple):
     progress: frozenset
-    weight: int
+    life: object
+    steps_before: int
 
 
 class Conservation:
@@ -38,61 +39,103 @@ class Conservation:
     """
 
     def __init__(self, world):
-        self.world, self.new_step = world, itertools.count().__next__
+        self.world, self.plans, self.examples = world, [], []
         self.sent, self.rounds, self.landed, self.dropped = {}, {}, {}, set()
+
+    def new_step(self, plan, examples):
+        self.plans.append(plan)
+        self.examples.append(examples)
+        return len(self.plans) - 1
 
     def encode(self, learner):
         token = len(self.sent).to_bytes(16)
-        self.sent[token] = Sent(learner.progress, learner.steps)
+        self.sent[token] = Sent(learner.progress, learner.life, len(learner.life.steps))
         return token
 
-    def _find(self, payload):
-        return self.sent[payload[_format.HEADER_BYTES :]]
+    def find(self, payload):
+        return self.sent[payload[_format.HEADER_BYTES :][:16]]
 
-    def land(self, learner, payloads, weights):
-        number, sent = learner.applied, list(map(self._find, payloads))
-        require(weights == [x.weight for x in sent], f"round {number} is not weighted by its steps")
+    def land(self, sealed):
+        number = sealed.manifest.round
         if number in self.rounds:
             return
-        self.rounds[number] = payloads
-        for step in itertools.chain(*(x.progress for x in sent)):
-            require(step not in self.landed, f"a step lands again in round {number}")
-            self.landed[step] = number
+        self.rounds[number] = sealed.payloads
+        for entry, payload in zip(sealed.manifest.entries, sealed.payloads, strict=True):
+            sent = self.find(payload)
+            self._check_weight(sealed.manifest, entry, sent)
+            for step in sent.progress:
+                require(step not in self.landed, f"a step lands again in round {number}")
+                self.landed[step] = number
 
-    def settle(self, learner, payload):
+    def _check_weight(self, manifest, entry, sent):
+        """A checkpoint does not say what its earlier rounds had left unsent."""
+        if sent.life.learner.restored or entry.name in manifest.course.exclude:
+            return
+        weight = len(sent.progress) * (sent.life.plan.batch or 1)
+        if manifest.format == 1:
+            weight = min(weight, self.world.every)
+        require(entry.share == weight, f"round {manifest.round} is not weighted by its tokens")
+
+    def settle(self, learner, payload, age):
         """The steps that leave a sender's progress."""
-        counted = payload in self.rounds[learner.applied]
+        counted, sent = payload in self.rounds[learner.applied - 1], self.find(payload)
         require(counted, f"a payload that did not count in round {learner.applied} is subtracted")
-        return self._find(payload).progress
+        if sent.life is learner.life:
+            require(age == len(sent.life.steps) - sent.steps_before, "a payload has another age")
+        return sent.progress
 
-    def drop(self, learner):
-        skipped_rounds = learner.applied > learner.known
-        excused = skipped_rounds or self._an_earlier_life_counted(learner)
+    def drop(self, learner, everything):
+        landed = self.world.manifest(learner.applied - 1)
+        rewound = landed and landed.course.rewound is not None
+        require(not everything or rewound, f"{learner.life.name} resets its optimizer")
+        excused = learner.skipped or (landed and landed.last) or self._inherited(learner)
         require(excused or not learner.progress, f"{learner.life.name} drops its progress")
         self.dropped |= learner.progress
 
-    def _an_earlier_life_counted(self, learner):
-        """Since the checkpoint, with a payload that the checkpoint does not know."""
+    def _inherited(self, learner):
+        """Whether an earlier life has counted with a payload that the checkpoint does not know."""
         if not (saved := learner.restored):
             return False
-        manifests = itertools.takewhile(
-            bool, map(self.world.manifest, itertools.count(saved.applied))
-        )
         return any(
             entry.name == learner.life.name
-            and entry.incarnation < learner.life.incarnation
+            and entry.incarnation < learner.life.lease.sender.incarnation
             and entry.sha256 != _format.digest(saved.outbox or b"")
-            for manifest in manifests
+            for manifest in self.world.manifests(saved.applied)
             for entry in manifest.entries
         )
 
+    def share_that_counted(self, name):
+        steps = [step for step, plan in enumerate(self.plans) if plan.name == name]
+        return sum(step in self.landed for step in steps) / len(steps)
+
+
+def idle_share(life, first_round=3):
+    """Of the time from then to its last step, without what it spends evaluating."""
+    start, end = life.ends[min(n for n in life.ends if n >= first_round)], max(life.steps.values())
+    evaluations = sum(n % 10 == 9 for n, time in life.ends.items() if start <= time < end)
+    steps = sum(time > start for time in life.steps.values())
+    return 1 - (steps * life.plan.step + evaluations * life.plan.evaluates) / (end - start)
+
 
 def check_liveness(world):
-    """At the end of a calm spell, all sites count, and none holds progress from earlier rounds."""
-    last = world.manifest(world.rounds - 2)
-    require(sorted(last.names) == sorted(world.lives), f"only {last.names} count in the end")
+    """At the end of a calm spell, all sites count, and none holds progress from long before."""
+    lately = {name for manifest in world.manifests()[-3:] for name in manifest.names}
+    require(lately == world.lives.keys(), f"only {lately} count in the end")
     audit = world.conservation
     for name, life in world.lives.items():
-        waiting = set(life.steps) - audit.landed.keys() - audit.dropped
-        require(waiting == life.learner.progress, f"{name} has lost steps")
-        require(len(waiting) <= world.terms.timing.overlap, f"{name} still holds old steps")
+        waiting = life.steps.keys() - audit.landed.keys() - audit.dropped
+        require(waiting <= life.learner.progress, f"{name} has lost steps")
+        require(len(waiting) <= 2 * world.every, f"{name} still holds old steps")
+
+
+def check_examples(world):
+    """No two sites train on one example, and a site repeats only what had not reached the run."""
+    audit, owners, reached = world.conservation, {}, set()
+    sent = list(map(audit.find, itertools.chain(*audit.rounds.values())))
+    for life in world.history:
+        delivered = {step for x in sent if x.life is life for step in x.progress}
+        for step in life.steps:
+            for example in audit.examples[step].tolist():
+                require(owners.setdefault(example, life.name) == life.name, "an example is shared")
+                require(example not in reached, f"{life.name} repeats an example that had counted")
+                reached |= {example} if step in delivered else set()

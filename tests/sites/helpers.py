@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 import demo_optax as dx
-from demo_optax.sites._store import Runtime
+from demo_optax.sites._runtime import Runtime
 from tests.helpers import at, random_tree
 
 SHAPES = {"b": (16,), "w": (32, 16)}

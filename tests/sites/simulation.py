@@ -1,249 +1,191 @@
 """The sites' own protocol code on a fake store, with a seeded clock in place of threads."""
 
+import contextlib
 import dataclasses
 import hashlib
-import heapq
 import itertools
-import math
-import random
-import types
 
-import greenlet
-from obstore import exceptions
-
+from benchmarks.sites.virtual import Clock, Killed, Link, Universe, Wire
 from demo_optax.rounds.timing import Timing
-from demo_optax.sites import _format
-from demo_optax.sites._ledger import Ledger, Terms
-from demo_optax.sites._member import Member
+from demo_optax.sites import _amendments, _format, _founding, _history, _records
+from demo_optax.sites._dealer import Dealer
+from demo_optax.sites._member import Member, Wishes
 from demo_optax.sites._presence import Lease
-from demo_optax.sites._store import Stopped, Store
+from demo_optax.sites._proposal import Terms
+from demo_optax.sites._records import Offer, Run, Snapshot
+from demo_optax.sites._runtime import Stopped
+from demo_optax.sites._store import Store
 from tests.sites import auditors
 
 EVERY, STEP, GRACE = 8, 0.25, 3.0
-PAYLOAD_BYTES = _format.HEADER_BYTES + 16
-# Transfers that share a link take turns of this many seconds.
-TURN = 0.25
-
-
-class Killed(BaseException):
-    pass
+LOCAL_DEMO = _records.LocalDemo(1.0, 0.0, 0, 32, 0.0, 0.0, 1.0, 0.3, 1.0, "float32", False)
 
 
 @dataclasses.dataclass(frozen=True)
-class Link:
-    """A site's way to the store. Its speeds are in payloads a second."""
+class Plan:
+    """One site, in all its lives.
 
-    latency: float = 0.01
-    up: float = math.inf
-    down: float = math.inf
+    Attributes:
+        step: The seconds of a step.
+        batch: Its tokens a step, which are also its examples, or 0 if it gives none.
+        evaluates: Its seconds of evaluation, in every tenth round.
+    """
+
+    name: str
+    step: float = STEP
+    link: Link = Link()
+    batch: int = 0
+    evaluates: float = 0.0
+    takes: bool = False
 
 
 @dataclasses.dataclass
-class Faults:
-    """Chances in each operation on the store."""
+class World(Universe):
+    """Sites train for `rounds`, which with `has_length` the run knows as its `steps`."""
 
-    lost: float = 0.0
-    crash: float = 0.0
-    pause: float = 0.0
-    false_conflict: float = 0.0
-    ignored_condition: float = 0.0
-    jitter: float = 30.0
+    overlap: int = 0
+    rounds: int = 30
+    quorum: int = 1
+    every: int = EVERY
+    grace: float = GRACE
+    has_length: bool = False
+    keep_every: int = 0
+    format: int = 2
+    shared_bytes: int = 16
+    patience: float = 3000
 
-
-class World:
-    def __init__(self, seed, faults, delay, rounds, quorum=1):
-        self.random, self.faults = random.Random(seed), faults
-        self.delay, self.rounds, self.quorum = delay, rounds, quorum
-        self.terms = Terms(Timing(EVERY, delay * EVERY), PAYLOAD_BYTES, 16, lambda payload: 1.0)
-        self.time, self.queue, self.order, self.away_until = 0.0, [], itertools.count(), 0.0
-        self.objects, self.finished, self.lives = {}, {}, {}
-        self.restarts = faults.crash > 0
+    def __post_init__(self):
+        super().__post_init__()
+        self.timing = Timing(self.every, self.overlap)
+        self.terms = Terms(
+            self.timing, self.size_at, self.shared_bytes, lambda *_: 1.0, numbers=lambda step: {}
+        )
+        self.finished, self.lives, self.history = {}, {}, []
+        self.restarts, self.errors = self.faults.crash > 0, {}
         self.agreement, self.conservation = auditors.Agreement(), auditors.Conservation(self)
 
-    def at(self, time, fn):
-        heapq.heappush(self.queue, (time, next(self.order), fn))
+    def size_at(self, top_k):
+        return self.payload_bytes * (top_k or 32) // 32
 
-    def start(self, name, time=0.0, step=STEP, checkpoint=None, link=Link()):  # noqa: B008
+    def draft(self):
+        steps = int(self.rounds * self.every * self.has_length)
+        own = {"steps": steps, "keep_every": self.keep_every, "local_demo": LOCAL_DEMO}
+        return Run(self.format, 0, self.every, {}, Snapshot([]), **own)
+
+    def start(self, plan, time=0.0, checkpoint=None):
         def begin():
-            self.lives[name] = life = Life(self, name, step, checkpoint, link)
-            life.spawn(life.main)
+            life = Life(self, Plan(plan) if isinstance(plan, str) else plan, checkpoint)
+            self.lives[life.name] = life
+            self.history.append(life)
+            life.start(life.main)
 
         self.at(time, begin)
 
+    def amend(self, time, **changes):
+        """An operator's attempt, which may be refused or cut off."""
+
+        def post():
+            with contextlib.suppress(ValueError, OSError, Killed):
+                store = Store(Wire(operator, Link()), operator)
+                run = _history.require_run(store)
+                _amendments.post(store, run, _records.Amendment(**changes))
+
+        operator = Clock(self)
+        self.at(time, lambda: operator.start(post))
+
     def run(self):
-        self.scheduler = greenlet.getcurrent()
-        while self.queue:
-            self.time, _, fn = heapq.heappop(self.queue)
-            assert self.time < 3000, "the run is stuck"
-            fn()
+        self.run_until(self.patience)
+        assert all(life.is_over for life in self.history), "the run is stuck"
         return self
 
     def manifest(self, number):
         data = self.objects.get(f"c/{number}")
-        return data and _format.read(_format.Manifest, data, "")
+        return data and _records.read(_records.Manifest, data, "")
+
+    def manifests(self, first=0):
+        return list(itertools.takewhile(bool, map(self.manifest, itertools.count(first))))
 
 
-class Task:
-    def __init__(self, life, fn, args):
-        self.life, self.outcome, self.waiting = life, None, []
+class Life(Clock):
+    """One process of a site, with the loop that a user would write.
 
-        def run():
-            try:
-                self.outcome = fn(*args), None
-            except (Killed, Exception) as error:
-                if isinstance(error, AssertionError) or fn == life.main:
-                    raise
-                self.outcome = None, error
-            for waiter in self.waiting:
-                life.world.at(life.world.time, waiter.switch)
+    Attributes:
+        ends: When it began each round.
+        steps: Each step that it took, with the time at its end.
+    """
 
-        life.world.at(life.world.time, greenlet.greenlet(run, life.world.scheduler).switch)
-
-    def done(self):
-        return self.outcome is not None
-
-    def result(self):
-        if not self.done():
-            self.waiting.append(greenlet.getcurrent())
-            self.life.world.scheduler.switch()
-        value, error = self.outcome
-        if error:
-            raise error
-        return value
-
-
-class Life:
-    """One process: its runtime, and its view of the store."""
-
-    def __init__(self, world, name, step, checkpoint, link):
-        self.world, self.name, self.step, self.checkpoint = world, name, step, checkpoint
-        self.link, self.busy_until = link, {"up": 0.0, "down": 0.0}
-        self.ended, self.paused_until, self.operations = None, 0.0, 0
-        self.last_round, self.ends, self.steps = world.rounds, {}, []
-
-    def now(self):
-        return self.world.time
-
-    def sleep(self, seconds):
-        until = self.now() + seconds
-        while not self.ended and self.now() < (until := max(until, self.paused_until)):
-            self.world.at(until, greenlet.getcurrent().switch)
-            self.world.scheduler.switch()
-        if self.ended:
-            raise self.ended
-
-    def stop(self, reason):
-        self.ended = Stopped(reason)
-
-    def kill(self):
-        self.ended = Killed()
-
-    def spawn(self, fn, *args):
-        return Task(self, fn, args)
-
-    def wait(self, tasks, seconds):
-        tasks, deadline = list(tasks), self.now() + seconds
-        while self.now() < deadline and not all(task.done() for task in tasks):
-            self.sleep(0.05)
+    def __init__(self, world, plan, checkpoint):
+        super().__init__(world)
+        self.plan, self.name, self.checkpoint = plan, plan.name, checkpoint
+        self.wire, self.last_step = Wire(self, plan.link), world.rounds * world.every
+        self.ends, self.steps, self.rates, self._tokens = {}, {}, {}, 0
+        self.learner = self.member = None
 
     def main(self):
         world = self.world
         try:
             self._train()
-        except Stopped:
-            return
         except (Killed, OSError):  # a site that cannot reach the store on joining gives up
             if world.restarts:
                 kept = self.checkpoint if world.random.random() < 0.7 else None
-                later = self.now() + world.random.uniform(0, 4)
-                world.start(self.name, later, self.step, kept, self.link)
+                world.start(self.plan, self.now() + world.random.uniform(0, 4), kept)
+        except RuntimeError as error:
+            if not isinstance(error, Stopped) and "cannot catch up" not in str(error):
+                raise
+            world.errors[self.name] = error
         self.kill()
 
-    def _train(self):
-        world, store = self.world, Store(self, self)
-        lease = Lease(store, self.name, GRACE)
-        self.incarnation = lease.sender.incarnation
-        ledger = Ledger(store, lease.sender, world.terms, world.quorum, GRACE)
-        member = Member(self.name, ledger, world.terms, True, lambda fn: fn())
-        learner = Chain(self, world.random.randbytes(16))
+    def _report(self):
+        tokens, self._tokens = self._tokens, 0
+        return Offer(tokens=tokens, place=self.dealer.place)
+
+    def _join(self):
+        world, store = self.world, Store(self.wire, self)
+        store.may_vanish = world.restarts
+        self.lease = Lease(store, self.name, world.grace)
+        self.learner = learner = Chain(self, world.random.randbytes(16))
         if self.checkpoint:
-            learner = dataclasses.replace(self.checkpoint, life=self, restored=self.checkpoint)
-        self.learner = learner
-        member.enter(learner, {}, lambda run: None)
-        while learner.round < self.last_round:
-            while learner.steps < member.planned:
-                self.sleep(self.step)
-                learner.take_step()
-                if world.random.random() < 0.05:
-                    self.checkpoint = dataclasses.replace(learner)
-            member.pace = self.step
-            member.finish_round(learner)
-            self.ends[learner.round] = self.now()
+            self.learner = dataclasses.replace(self.checkpoint, life=self, restored=self.checkpoint)
+        run = _history.read_run(store) or _founding.found(store, call, learner, world.draft(), {})
+        # The library founds no run of format 1, which has no prefix for milestones.
+        for key in list(world.objects.below["m"]) * (world.format == 1):
+            world.objects.store(key.removeprefix("m/"), world.objects[key])
+        wishes = Wishes(self.name, world.quorum, world.grace, keep_pace=True)
+        self.member = Member(run, world.terms, wishes, self.lease, call, self._report)
+        self.dealer = Dealer(store, self.name, call)
+        self.member.enter(self.learner)
+
+    def _train(self):
+        self._join()
+        world, member, learner = self.world, self.member, self.learner
+        while True:
+            if learner.steps >= member.due:
+                member.advance(learner)
+                self.ends.setdefault(learner.round, self.now())
+            step = world.timing.step(learner.round, learner.steps)
+            if member.ended or (step >= self.last_step and not world.has_length):
+                break
+            self._take_step(learner)
+            member.pacing.pace = self.plan.step
         world.finished[self.name] = learner.shared
-        member.leave(learner.round, 2 * GRACE)
-        lease.release()
+        member.leave(learner.round, 2 * world.grace, finished=True)
+        self.lease.release()
 
-    def _transfer(self, direction, key, size):
-        """Only payloads and snapshots are large enough to matter."""
-        left = size / PAYLOAD_BYTES / getattr(self.link, direction) if key[0] in "pw" else 0
-        while left > 0:
-            end = max(self.now(), self.busy_until[direction]) + min(left, TURN)
-            self.busy_until[direction], left = end, left - TURN
-            self.sleep(end - self.now())
+    def _take_step(self, learner):
+        plan, audit = self.plan, self.world.conservation
+        examples = self.dealer.take(plan.batch) if plan.takes else ()
+        evaluates = learner.round % 10 == 9 and not learner.steps
+        self.sleep(plan.step + plan.evaluates * evaluates)
+        step = audit.new_step(plan, examples)
+        self.steps[step], self._tokens = self.now(), self._tokens + plan.batch
+        learner.steps, learner.progress = learner.steps + 1, learner.progress | {step}
+        self.dealer.trained(None)
+        if self.world.random.random() < 0.05:
+            self.checkpoint = dataclasses.replace(learner)
 
-    def _travel(self):
-        faults, chance = self.world.faults, self.world.random.random
-        if chance() < faults.crash:
-            self.kill()
-        if chance() < faults.pause:
-            self.paused_until = self.now() + 40 * chance() ** 3
-        self.sleep(self.link.latency * (1 + faults.jitter * chance() ** 8))
-        if chance() < faults.lost or self.now() < self.world.away_until:
-            raise exceptions.GenericError("no reply")
 
-    def _operate(self, effect):
-        self.operations += 1
-        self._travel()
-        try:
-            return effect(self.world.objects)
-        finally:
-            self._travel()
-
-    def put(self, key, data, mode):
-        def effect(objects):
-            faults, chance = self.world.faults, self.world.random.random
-            honoured = not key.startswith("c/") or chance() >= faults.ignored_condition
-            if (
-                mode == "create"
-                and honoured
-                and (key in objects or chance() < faults.false_conflict)
-            ):
-                raise exceptions.AlreadyExistsError(key)
-            objects[key] = data
-
-        self._transfer("up", key, len(data))
-        self._operate(effect)
-
-    def get(self, key):
-        found = self.head(key)
-        self._transfer("down", key, found.meta["size"])
-        return found
-
-    def head(self, key):
-        data = self._operate(lambda objects: objects.get(key))
-        if data is None:
-            raise FileNotFoundError(key)
-        return types.SimpleNamespace(meta={"size": len(data)}, bytes=lambda: data)
-
-    def list(self, folder):
-        def effect(objects):
-            found = (item for item in objects.items() if item[0].startswith(f"{folder}/"))
-            return [{"path": key, "size": len(data)} for key, data in found]
-
-        return types.SimpleNamespace(collect=lambda: self._operate(effect))
-
-    def delete(self, key):
-        self._operate(lambda objects: objects.pop(key, None))
+def call(fn):
+    return fn()
 
 
 @dataclasses.dataclass
@@ -252,7 +194,7 @@ class Chain:
 
     Attributes:
         restored: The checkpoint that this life began from.
-        known: How many rounds it has seen. With a snapshot it has applied more than that.
+        skipped: Whether it has loaded a snapshot since it last dropped its progress.
     """
 
     life: Life
@@ -264,42 +206,54 @@ class Chain:
     outbox: bytes | None = None
     progress: frozenset = frozenset()
     restored: "Chain | None" = None
-    known: int = 0
+    skipped: bool = False
 
     @property
-    def audit(self):
-        return self.life.world.conservation
-
-    def take_step(self):
-        self.life.steps.append(step := self.audit.new_step())
-        self.steps, self.progress = self.steps + 1, self.progress | {step}
+    def world(self):
+        return self.life.world
 
     def check(self):
         return 1.0, float(self.shared[0]), float(self.shared[1])
 
-    def encode(self):
-        return self.audit.encode(self)
+    def encode(self, top_k):
+        size = self.world.size_at(top_k) - _format.HEADER_BYTES
+        return self.world.conservation.encode(self).ljust(size, b"\0"), 1.0
 
-    def land(self, payloads, weights):
-        agreement = self.life.world.agreement
-        agreement.witness(self.applied, self.shared)
-        self.audit.land(self, payloads, weights)
-        self.shared = hashlib.sha256(self.shared + b"".join(payloads)).digest()[:16]
-        agreement.witness(self.applied + 1, self.shared)
-        if self.applied == self.known:
-            self.known += 1
+    def scores(self, sealed):
+        return [0.08] * len(sealed.parcels)
 
-    def settle(self, payload):
-        self.progress -= self.audit.settle(self, payload)
+    def land(self, sealed):
+        manifest = sealed.manifest
+        self.world.agreement.witness(self.applied, self.shared)
+        self.world.conservation.land(sealed)
+        digests = repr([(e.sha256, e.share) for e in manifest.entries] + [manifest.numbers])
+        self.shared = hashlib.sha256(self.shared + digests.encode()).digest()[:16]
+        self.world.agreement.witness(self.applied + 1, self.shared)
+
+    def settle(self, payload, top_k, age):
+        self.progress -= self.world.conservation.settle(self, payload, age)
 
     def forget(self, everything):
-        assert not everything
-        self.audit.drop(self)
-        self.progress, self.known = frozenset(), self.applied
+        self.world.conservation.drop(self, everything)
+        self.progress, self.skipped = frozenset(), False
+
+    def read_outbox(self):
+        return self.outbox
+
+    def write_outbox(self, payload):
+        fits = self.world.overlap and len(payload or b"") <= self.world.payload_bytes
+        self.outbox = payload if fits else None
+
+    def follow(self, rate):
+        self.life.rates[self.round] = rate
+
+    def jump(self):
+        pass
 
     def shared_leaves(self):
-        return [memoryview(self.shared)]
+        filling = hashlib.shake_128(self.shared).digest(self.world.shared_bytes - 16)
+        return [memoryview(self.shared + filling)]
 
     def load(self, mend):
-        mend(0, memoryview(leaf := bytearray(self.shared)))
-        self.shared = bytes(leaf)
+        mend(0, memoryview(leaf := bytearray(self.shared_leaves()[0])))
+        self.shared, self.skipped = bytes(leaf[:16]), True

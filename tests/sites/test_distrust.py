@@ -26,6 +26,13 @@ def payload(number, value=0.1, steps=2):
     )
 
 
+def offer(store, number, name, data, sha256=None):
+    norm = float(np.linalg.norm(np.frombuffer(data[24 : 24 + 4 * ENTRIES], "<f4")))
+    record = json.dumps({"norm": norm if np.isfinite(norm) else None}).encode()
+    key = f"p/{number}/{name.encode().hex()}.0.{sha256 or hashlib.sha256(data).hexdigest()}"
+    store.put(key, struct.pack("<I", len(record)) + record + data)
+
+
 BAD = {
     "has 2,000 bytes in place of 2,136": payload(0)[:2000],
     "has 21,360 bytes in place of 2,136": payload(1) * 10,
@@ -39,8 +46,7 @@ BAD = {
 def test_bad_payloads_are_left_out_by_all_alike_and_reported(place, caplog):
     store = place.store()
     for number, (reason, data) in enumerate(BAD.items()):
-        sha256 = hashlib.sha256(b"" if "digest" in reason else data).hexdigest()
-        store.put(f"p/{number}/{b'x'.hex()}.0.{sha256}", data)
+        offer(store, number, "x", data, "0" * 64 if "digest" in reason else None)
     for stray in ("p/0/.DS_Store", "n/Thumbs.db", "s/README"):
         store.put(stray, b"?")
 
@@ -57,8 +63,8 @@ def test_bad_payloads_are_left_out_by_all_alike_and_reported(place, caplog):
 
 def test_a_payload_weighs_by_its_steps_and_may_be_ten_times_its_peers(tmp_path):
     store = obstore.store.LocalStore(tmp_path)
-    for name, data in {b"x": payload(0, 0.1, steps=1), b"y": payload(0, 1.0, steps=2)}.items():
-        store.put(f"p/0/{name.hex()}.0.{hashlib.sha256(data).hexdigest()}", data)
+    offer(store, 0, "x", payload(0, 0.1, steps=1))
+    offer(store, 0, "y", payload(0, 1.0, steps=2))
     tx = dx.local_steps(optax.set_to_zero(), optax.sgd(1.0), every=2)
     with dx.sites.join(store, tx, name="a") as site:
         shared = site.shared_params(train(site, 2)[1])
@@ -158,7 +164,7 @@ def outside(manifest):
 @pytest.mark.parametrize(
     "damage, message",
     [
-        (lambda s: edit(s / "run.json", lambda run: run | {"format": 2}), "has format 2.*Upgrade"),
+        (lambda s: edit(s / "run.json", lambda run: run | {"format": 3}), "has format 3.*Upgrade"),
         (lambda s: (s / "run.json").write_text("[" * 10**5), "'run.json' is damaged"),
         (lambda s: edit(s / "c/36", outside), r"'c/36' is damaged.*entries\[0\].sha256"),
         (lambda s: edit(s / "c/36", lambda x: x | {"sealer": "\x1b[2J"}), "'c/36' is damaged"),

@@ -54,12 +54,21 @@ def test_leaf_by_leaf_on_shards_gives_the_bytes_and_the_weights_of_the_whole(
     def a_round(kind, put):
         programs = kind(recipe, _shards.layout(start, None), _runner.Runner(), False)
         payloads = [
-            bytes(_format.HEADER_BYTES) + programs.encode(put(x), 0) for x in (progress, other)
+            bytes(_format.HEADER_BYTES) + programs.encode(put(x), 0)[0] for x in (progress, other)
         ]
         shared = _tx.Shared(put(start), recipe.outer.init(put(start)), jnp.int32(0))
         landed = programs.land(shared, 0, payloads, [2, 1])
         assert landed.weights["a"].sharding.is_equivalent_to(shared.weights["a"].sharding, 3)
-        return payloads, (landed, programs.settle(put(progress), 0, payloads[0], 2))
+        settled = programs.settle(put(progress), 0, payloads[0], 2)
+        products, squares = programs.products(put(progress), 0, payloads)
+        # What a payload decodes to is what it takes out of the progress.
+        sent = optax.tree.sub(progress, jax.device_get(settled))
+        assert products[0] == pytest.approx(
+            float(optax.tree.vdot(progress, sent)) / 0.9**2, rel=1e-4
+        )
+        assert squares == pytest.approx(float(optax.tree.vdot(progress, progress)), rel=1e-4)
+        assert abs(products[1]) < products[0] / 20
+        return payloads, (landed, settled, programs.encode(put(progress), 0)[1] / 100)
 
     payloads, results = a_round(Whole, jax.device_put)
     monkeypatch.setattr(strips, "ENTRIES_AT_ONCE", 2**12)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 import shutil
 import types
 from pathlib import Path
@@ -18,7 +19,6 @@ from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
 from demo_optax.sites import _counter, _snapshots
-from demo_optax.sites.__main__ import status
 from tests import helpers
 from tests.helpers import assert_close, assert_equal, make_mesh, random_tree, save
 from tests.sites.helpers import PARAMS, SHAPES, diloco, local_demo, on_a_mesh, together, train
@@ -26,8 +26,10 @@ from tests.sites.helpers import PARAMS, SHAPES, diloco, local_demo, on_a_mesh, t
 KEPT = Path(__file__).parents[1] / "data" / "sites"
 
 
-@pytest.mark.parametrize("make, delay", [(local_demo, 0), (local_demo, 1), (diloco, 1)])
-def test_sites_that_are_sharded_differently_give_the_weights_of_a_mesh(make, delay, place):
+@pytest.mark.parametrize(
+    "make, overlap", [(local_demo, 0), (local_demo, 1), (local_demo, 2), (diloco, 2)]
+)
+def test_sites_that_are_sharded_differently_give_the_weights_of_a_mesh(make, overlap, place):
     auto, explicit = make_mesh(a=2), make_mesh(explicit=True, devices=jax.devices()[2:], a=2, b=2)
     starts = [
         PARAMS,
@@ -37,14 +39,14 @@ def test_sites_that_are_sharded_differently_give_the_weights_of_a_mesh(make, del
 
     def run(i):
         options = {"name": f"site {i}", "quorum": 3, "keep_pace": False}
-        with dx.sites.join(place.store(), make(delay=delay), **options) as site:
+        with dx.sites.join(place.store(), make(overlap=overlap), **options) as site:
             params, state = train(site, 12, i, starts[i])
             assert i == 0 or params["w"].sharding.is_equivalent_to(starts[i]["w"].sharding, 2)
             return site.shared_params(state)
 
     results = together(*(functools.partial(run, i) for i in range(3)))
-    results.append(dx.sites.load(place.store(), make(delay=delay), random_tree(SHAPES, seed=9)))
-    expected = on_a_mesh(make(delay=delay, axis_name="dp"), 3, 12)
+    results.append(dx.sites.load(place.store(), make(overlap=overlap), random_tree(SHAPES, seed=9)))
+    expected = on_a_mesh(make(overlap=overlap, axis_name="dp"), 3, 12)
     assert np.abs(expected["w"] - PARAMS["w"]).max() > 0.1
     assert_close(results, [expected] * 4)
 
@@ -125,11 +127,12 @@ def test_snapshots_come_in_pieces_and_replace_old_payloads(place, monkeypatch):
     assert max(size for key, size in sizes.items() if key[0] == "w") == 1000
     snapshots = sorted(int(key[2:]) for key in sizes if key[0] == "s")
     assert len(snapshots) == 2
-    assert min(int(key.split("/")[1]) for key in sizes if key[0] in "pw") == snapshots[0] > 0
+    oldest = {kind: min(int(x.split("/")[1]) for x in sizes if x[0] == kind) for kind in "pw"}
+    assert oldest == {"w": snapshots[0], "p": snapshots[0] - 8} and snapshots[0] > 8
     assert_equal(dx.sites.load(place.store(), diloco(delay=1), PARAMS), shared)
-    shown = status(place.store())
-    assert "50 rounds are sealed, up to step 100." in shown and f"{sum(sizes.values()):,}" in shown
-    assert "São Paulo/..  round 49, 2 steps  has left" in shown
+    shown = str(dx.sites.status(place.store()))
+    assert "50 rounds are sealed, up to step 100." in shown
+    assert re.search(r"São Paulo/.. +left +49 ", shown)
 
 
 @pytest.mark.parametrize("format", sorted(path.name for path in KEPT.glob("format*")))

@@ -1,0 +1,103 @@
+"""Plots as inline SVG, so that a report needs no script, library or network."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+Points = Sequence[tuple[float, float]]
+
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 960, 260, 130, 20, 22, 28
+_ROW = 15
+_LONGEST_LABEL = 18
+ACCENT, FAINT = "#1f5fbf", "#9aa5b1"
+COLOURS = (ACCENT, "#d9480f", "#2b8a3e", "#9c36b5", "#b08900", "#0c8599", "#c2255c", "#5c4033")
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    unit = 10 ** math.floor(math.log10((high - low) / 4))
+    step = next(unit * n for n in (1, 2, 5, 10) if (high - low) / (unit * n) <= 7)
+    return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def _text(x: float, y: float, words: str, anchor: str) -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{html.escape(words)}</text>'
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """The run's steps, with a mark and its words at some of them."""
+
+    last: int
+    marks: Sequence[tuple[int, str, str]]
+
+    def x(self, step: float) -> float:
+        return _LEFT + (_WIDTH - _LEFT - _RIGHT) * step / max(1, self.last)
+
+    def frame(self, title: str, height: float, parts: Iterable[str]) -> str:
+        floor, drawn = height - _BOTTOM, list(parts)
+        for tick in _ticks(0, max(4, self.last)):
+            drawn.append(_text(self.x(tick), floor + 18, _number(tick), "middle"))
+        for step, label, words in self.marks:
+            x = f"{self.x(step):.1f}"
+            line = f'<line class="mark" x1="{x}" x2="{x}" y1="{_TOP - 6}" y2="{floor}"/>'
+            label = _text(self.x(step), _TOP - 10, label, "middle")
+            drawn.append(f"<g><title>{html.escape(words)}</title>{line}{label}</g>")
+        drawn.append(_text(_LEFT - 24, floor + 18, "step", "end"))
+        head = f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{html.escape(title)}">'
+        return head + "".join(drawn) + "</svg>"
+
+    def lines(self, title: str, series: Mapping[str, Points], colours: Mapping[str, str]) -> str:
+        """A series with no colour is drawn faintly, behind the others."""
+        values = [y for points in series.values() for _, y in points if abs(y) < 1e300]
+        if not values:
+            return "<p>The store holds none.</p>"
+        margin = (max(values) - min(values)) / 20 or abs(values[0]) / 20
+        margin = max(margin, max(map(abs, values)) * 1e-6) if margin > 1e-300 else 1.0
+        low, high, parts = min(values) - margin, max(values) + margin, []
+
+        def y(value: float) -> float:
+            return _TOP + (_HEIGHT - _TOP - _BOTTOM) * (high - value) / (high - low)
+
+        for tick in _ticks(low, high):
+            ends = f'x1="{_LEFT}" x2="{_WIDTH - _RIGHT}" y1="{y(tick):.1f}" y2="{y(tick):.1f}"'
+            parts += [
+                f'<line class="grid" {ends}/>',
+                _text(_LEFT - 8, y(tick) + 4, _number(tick), "end"),
+            ]
+        for name in sorted(series, key=colours.__contains__):
+            points = [f"{self.x(a):.1f},{y(b):.1f}" for a, b in series[name] if low <= b <= high]
+            style = f'stroke="{colours.get(name, FAINT)}" stroke-width="{1.6 if name in colours else 0.6}"'
+            path = " ".join(points * 2 if len(points) == 1 else points)
+            parts.append(
+                f'<polyline {style} points="{path}"><title>{html.escape(name)}</title></polyline>'
+            )
+        return self.frame(title, _HEIGHT, parts) + (legend(colours) if len(series) > 1 else "")
+
+    def bands(self, title: str, rows: Mapping[str, Sequence[tuple[int, int, str]]]) -> str:
+        """For each name, the steps from which and to which it has a colour."""
+        parts = []
+        for i, (name, spans) in enumerate(rows.items()):
+            top = _TOP + i * _ROW
+            short = name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 1] + "…"
+            parts += [
+                f"<g><title>{html.escape(name)}</title>",
+                _text(_LEFT - 8, top + 10, short, "end"),
+            ]
+            for start, end, colour in spans:
+                size = f'width="{self.x(end) - self.x(start):.2f}" height="{_ROW - 3}"'
+                parts.append(f'<rect x="{self.x(start):.2f}" y="{top}" {size} fill="{colour}"/>')
+            parts.append("</g>")
+        return self.frame(title, _TOP + len(rows) * _ROW + _BOTTOM, parts)
+
+
+def legend(colours: Mapping[str, str]) -> str:
+    keys = (
+        f'<span><i style="background:{colour}"></i>{html.escape(name)}</span>'
+        for name, colour in colours.items()
+    )
+    return f'<p class="legend">{"".join(keys)}</p>'
