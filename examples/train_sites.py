@@ -7,7 +7,8 @@ python examples/train_sites.py --store s3://bucket/run --name paris  # one of a 
 import argparse
 import contextlib
 import functools
-import signal
+import json
+import logging
 import sys
 import urllib.parse
 import zlib
@@ -29,13 +30,17 @@ VALIDATION_ROWS = 256
 def make_optimizer(args: argparse.Namespace) -> optax.GradientTransformation:
     peak, steps = args.learning_rate, args.steps
     rate = optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps, peak / 10)
-    rounds = {"every": args.every, "top_k": args.top_k, "delay": args.delay}
+    overlap = args.delay * args.every if args.overlap is None else args.overlap
+    rounds = {"every": args.every, "top_k": args.top_k, "overlap": overlap}
     return dx.local_demo(rate, weight_decay=0.1, **rounds)
 
 
+def model_sizes(args: argparse.Namespace) -> dict[str, int]:
+    return {name: getattr(args, name) for name in ("context", "width", "heads", "layers")}
+
+
 def make_model(args: argparse.Namespace) -> LanguageModel:
-    sizes = {name: getattr(args, name) for name in ("context", "width", "heads", "layers")}
-    return LanguageModel(**sizes, rngs=nnx.Rngs(args.seed))
+    return LanguageModel(**model_sizes(args), rngs=nnx.Rngs(args.seed))
 
 
 def own_folder(args: argparse.Namespace) -> epath.Path:
@@ -76,8 +81,10 @@ def train(args: argparse.Namespace) -> tuple[Any, float]:
     def loss_fn(params: Any, batch: jax.Array) -> jax.Array:
         return nnx.merge(graph, params).loss(batch)
 
-    waiting = {"quorum": args.quorum, "grace": args.grace}
-    site = dx.sites.join(args.store, make_optimizer(args), name=args.name, **waiting)
+    files = {"sizes.json": json.dumps(model_sizes(args)).encode()}
+    run = {"steps": args.steps, "keep_every": args.keep_every, "files": files}
+    own = {"name": args.name, "quorum": args.quorum, "grace": args.grace, "catch_sigterm": True}
+    site = dx.sites.join(args.store, make_optimizer(args), **run, **own)
     with site, safety.alone_in(own_folder(args)), contextlib.ExitStack() as stack:
         tx = optax.chain(optax.clip_by_global_norm(1.0), site.tx)
 
@@ -112,25 +119,22 @@ def train(args: argparse.Namespace) -> tuple[Any, float]:
         saver = stack.enter_context(ocp.CheckpointManager(own_folder(args), options=keep_two))
         params, opt_state = site.sync(params, opt_state)
         say(f"Joined at step {site.step}, with {optax.tree.size(params):,} parameters.")
-        if site.step >= args.steps:
+        if not site.running and not site.terminated:
             say(f"{args.store} is finished. A new one needs another --store and --out.")
-        termination = stack.enter_context(safety.Termination(saver))
-        while site.step < args.steps:
+        while site.running:
+            number = site.step // args.every
             rows = text.batch(training, args.batch, args.context, own_seed, site.step)
             params, opt_state, loss = step(params, opt_state, cluster.shard_batch(rows, mesh))
-            done = site.step + 1
-            with contextlib.suppress(safety.Terminated), termination.at_once():
-                if not termination.caught:
-                    params, opt_state = site.sync(params, opt_state)
-            if termination.is_due():
-                if (done := max(done, site.step)) > saved:
-                    save(done)
-                saver.wait_until_finished()
-                sys.exit(f"Ended by SIGTERM, and saved step {done}. Run it again to rejoin.")
-            if site.step % args.every == 0:
+            news = {"tokens": args.batch * args.context, "metrics": {"loss": loss}}
+            params, opt_state = site.sync(params, opt_state, **news)
+            if site.step // args.every > number:
                 say(describe(site, float(loss), args.every))
             if site.step // args.save_every > saved // args.save_every:
                 save(saved := site.step)
+        if site.terminated:
+            if site.step > saved:
+                save(saved := site.step)
+            sys.exit(f"Ended by SIGTERM, and saved step {saved}. Run it again to rejoin.")
         safety.check_healthy(site.step, final := validate(), opt_state)
         say(f"Done. The shared weights' validation loss is {final:.4f}.")
         return site.shared_params(opt_state), final
@@ -138,8 +142,8 @@ def train(args: argparse.Namespace) -> tuple[Any, float]:
 
 if __name__ == "__main__":
     arguments = options.parse_for_sites()
-    # So that a site which is told to end leaves the run, and no one waits for it.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Ended by SIGTERM."))
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("demo_optax.sites").setLevel(logging.INFO)
     try:
         local_sites.start() if arguments.name is None else train(arguments)
     except (ValueError, OSError, RuntimeError) as error:

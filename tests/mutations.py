@@ -12,23 +12,28 @@ from pathlib import Path
 from tests.launch import ROOT
 
 PROTOCOL, DISTRUST = "sites/test_protocol.py", "sites/test_distrust.py"
-PACE = "sites/test_training.py -k pace"
+COUNTING, PACE = "sites/test_counting.py", "sites/test_training.py -k pace"
 # The module, its text, what replaces that, and the tests that must fail.
 MUTATIONS = {
-    "the steps are not the weights": (
-        "sites/_follower.py", "[entry.steps for entry", "[1 for entry", PROTOCOL,
+    "the tokens are not the weights": (
+        "sites/_proposal.py", "0.0 if barred else float(", "0.0 if barred else 1.0 + 0 * (", PROTOCOL,
     ),
     "the mean ignores the weights": (
-        "sites/_whole.py", "np.divide(steps, max([1, *steps]))", "1", DISTRUST,
+        "sites/_whole.py", "np.divide(shares, max(shares, default=0) or 1)", "1", DISTRUST,
     ),
-    "a late site drops its progress": (
-        "sites/_member.py", "reload, witness):", "reload, witness) or True:", PROTOCOL,
-    ),
+    "a late site drops its progress": ("sites/_member.py", "if skipped:", "if True:", PROTOCOL),
     "a restored site keeps what has landed": (
-        "sites/_member.py", "self.name in sealed.manifest.names", "False", PROTOCOL,
+        "sites/_account.py", "elif entry and self._inherited:", "elif False:", PROTOCOL,
     ),
     "a payload that did not count is subtracted": (
-        "sites/_member.py", " and outbox in sealed.payloads", "", PROTOCOL,
+        "sites/_account.py", " and entry and entry.sha256 == flight.ticket.sha256", "", PROTOCOL,
+    ),
+    "a payload counts again": (
+        "sites/_rules.py", "and ticket.made > before.last_seen.get(name, -1)", "", PROTOCOL,
+    ),
+    "a late payload never counts": ("sites/_format.py", "OLDEST = 8", "OLDEST = 0", COUNTING),
+    "a round needs no majority": (
+        "sites/_rules.py", "if not uses_tokens(before.sites):", "if True:", COUNTING,
     ),
     "a superseded site goes on": (
         "sites/_presence.py", "not self.store.has(successor)", "True", PROTOCOL,
@@ -37,14 +42,16 @@ MUTATIONS = {
         "sites/_counter.py", "statistics.median(self._paces)", "0.0", PACE,
     ),
     "the drift is 0": (
-        "sites/_member.py", "self.drift = _drift(", "self.drift = 0 * _drift(", DISTRUST,
+        "sites/_member.py", "self.drift = max(", "self.drift = 0 * max(", DISTRUST,
     ),
-    "farewells are ignored": ("sites/_ledger.py", " - gone", "", PROTOCOL),
+    "farewells are ignored": (
+        "sites/_ballot.py", "self._said(_format.LEFT, _format.DONE) | ", "", PROTOCOL,
+    ),
     "the outlier bound is 20,000": (
-        "sites/_ledger.py", "_FAR_LARGER = 20", "_FAR_LARGER = 20_000", DISTRUST,
+        "sites/_proposal.py", "_FAR_LARGER = 20", "_FAR_LARGER = 20_000", DISTRUST,
     ),
     "a round takes no round trips": (
-        "analysis/plan/_link.py", "_OF_SITES = 10", "_OF_SITES = 0", "test_plan.py -k simulation",
+        "analysis/plan/_link.py", "_OF_SITES = 5", "_OF_SITES = 0", "test_plan.py -k simulation",
     ),
 }  # fmt: skip
 

@@ -76,7 +76,7 @@ def test_local_demo_matches_the_reference(overlap, top_k, outer_momentum):
         (2, {"delay": 1}, 0, 1),
         (16, {"delay": 1}, 0, 0.5),
         (16, {"overlap": 16}, 0, 0.5),
-        (16, {"overlap": 4}, 9 / 32, 23 / 32),
+        (16, {"overlap": 4}, 9 / 32, 23 / 32 * 13 / 16),
     ],
 )
 def test_a_late_shared_step_stays_short(every, late, momentum, gain):

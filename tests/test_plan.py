@@ -1,6 +1,7 @@
 """`plan`'s leaves, and its times against the recorded benchmarks."""
 
 import functools
+import json
 import pickle
 
 import jax
@@ -11,10 +12,11 @@ from lm.model import LanguageModel
 
 import demo_optax as dx
 from benchmarks import pages, shapes
-from benchmarks.sites import contest, memory
+from benchmarks.sites import contest, memory, virtual
 from benchmarks.slow_link.optimizers import OPTIMIZERS
 from demo_optax.analysis.plan import _advice
 from demo_optax.analysis.plan._link import Link
+from demo_optax.rounds.timing import Timing
 from tests.sites import simulation
 
 SHAPES = {"embed": (1024, 64), "kernel": (3, 128, 256), "bias": (256,)}
@@ -83,44 +85,60 @@ def test_times_on_a_mesh_agree_with_the_slow_link(name):
 @pytest.mark.slow
 def test_times_with_latency_agree_with_the_sites_race():
     rows = recorded("site_race")
-    ours, diloco = (
-        dx.plan(make(0.1, "dp"), RACED, "dp", 2) for make in (contest.local_demo, contest.diloco)
-    )
+    search = json.loads((pages.RESULTS / "site_race.json").read_text())["finalists"]
     adamw = dx.plan(contest.adamw(0.1, "dp"), RACED, "dp", 2)
     # No site ran alone under AdamW, and this is the step that comes closest.
-    adams_step = rows["DiLoCo"]["100 Mbit/s"] / 1000
+    adams_step = rows["DiLoCo"]["alone"] / 1000
     for rate in (20, 100):
-        link = Link(rate * 1e6, 0.1, rows["local_demo"]["alone"] / 1000)
-        predicted = {"local_demo": _advice._times(ours, link).on_sites}
-        link = Link(rate * 1e6, 0.1, adams_step)
-        predicted["AdamW, bfloat16"] = _advice._times(adamw, link).on_mesh
-        if rate == 20:
-            predicted["DiLoCo"] = _advice._times(diloco, link).on_sites
+        predicted = {
+            "AdamW, bfloat16": _advice._times(adamw, Link(rate * 1e6, 0.1, adams_step)).on_mesh
+        }
+        for name in (contest.OURS, contest.PEER):
+            tx = contest.ENTRANTS[name](
+                axis_name=None, **search[name][f"{rate} Mbit/s"]["settings"]
+            )
+            link = Link(rate * 1e6, 0.1, rows[name]["alone"] / 1000)
+            predicted[name] = _advice._times(dx.plan(tx, RACED), link).on_sites
         for name, seconds in predicted.items():
             assert 1000 * seconds == pytest.approx(rows[name][f"{rate} Mbit/s"], rel=0.2)
 
 
 @pytest.mark.parametrize("round_trip, payloads_a_second", [(0.1, 1e3), (0.4, 1e3), (0.1, 1.0)])
 def test_a_round_on_sites_takes_as_long_as_in_the_simulation(round_trip, payloads_a_second):
-    world = simulation.World(0, simulation.Faults(jitter=0), delay=0, rounds=30)
-    link = simulation.Link(round_trip / 2, payloads_a_second, payloads_a_second)
+    world = simulation.World()
+    link = virtual.Link(round_trip / 2, payloads_a_second, payloads_a_second)
     for name in "abc":
-        world.start(name, link=link)
+        world.start(simulation.Plan(name, link=link))
     ends, computing = world.run().lives["a"].ends, simulation.EVERY * simulation.STEP
     estimate = Link(8 * payloads_a_second, round_trip, simulation.STEP)
-    waiting = simulation.EVERY * estimate.on_sites(1, 3, simulation.EVERY, False) - computing
+    waiting = simulation.EVERY * estimate.on_sites(1, 3, world.timing) - computing
     assert waiting == pytest.approx((ends[30] - ends[10]) / 20 - computing, rel=0.25)
 
 
+def test_a_days_requests_are_those_of_the_simulation():
+    world = simulation.World(every=64, overlap=16, rounds=12, grace=30, patience=1e4)
+    for name in "abc":
+        world.start(simulation.Plan(name, step=2, link=virtual.Link(0.05, 0.2, 0.2)))
+    life, link = world.run().lives["b"], Link(8 * 0.2 * 4000, 0.1, 2)
+    day, days = link.day(4000, 16, 3, world.timing), life.ends[12] / 86_400
+    assert day.writes + day.reads == pytest.approx(life.wire.operations / days, rel=0.25)
+    assert day.download == pytest.approx(2 * 12 * 4000 / days, rel=0.02)
+
+
 @pytest.mark.slow
-def test_the_advice_hides_the_link_and_twice_the_coefficients_would_not():
+def test_the_advice_hides_the_link_and_a_shorter_overlap_would_not():
     link = {"bandwidth": 1e5, "round_trip": 0.1, "step_time": 0.2}
     advice = dx.plan(dx.dense_mean("dp"), PARAMS, "dp", 4, **link).link
     assert advice.every == 16 and advice.methods["local_demo, as below"].on_sites == 0.2
     assert advice.methods["bfloat16 all-reduce"].on_mesh > 100 * 0.2
-    assert advice.methods["demo"].on_sites is None
-    more = dx.local_demo(0.1, every=16, top_k=2 * advice.top_k, delay=1, axis_name="dp")
-    assert _advice._times(dx.plan(more, PARAMS, "dp", 4), Link(**link)).on_sites > 0.2
+    assert advice.methods["demo"].on_sites is None and 2 * advice.overlap <= advice.every
+    payload = dx.plan(dx.local_demo(0.1, top_k=advice.top_k), PARAMS).upload
+    assert Link(**link).on_sites(payload, 4, Timing(16, advice.overlap - 1)) > 0.2
+
+
+def test_the_races_link_gets_the_manuals_settings():
+    link = dx.plan(dx.local_demo(0.1), RACED, bandwidth=20e6, round_trip=0.1, step_time=0.18).link
+    assert (link.every, link.overlap, link.top_k) == (16, 4, 168)
 
 
 def test_a_sites_recipe_sends_what_it_would_on_a_mesh():

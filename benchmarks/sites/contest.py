@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -78,3 +80,50 @@ def steps_to_target(name: str, settings: Settings, seed: int, most: int, args: A
         if (count - overlap) % every == 0 and task.loss(params, task.held_out) <= args.target:
             return count
     return None
+
+
+def in_words(settings: Settings) -> str:
+    return ", ".join(f"{'rate' if name == 'peak' else name} {x}" for name, x in settings.items())
+
+
+class Search:
+    """Counts steps on seed 0, picks each link's settings, and counts those again on seed 1."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.runs = json.loads(args.search.read_text()) if args.search.exists() else []
+
+    def steps(self, name: str, settings: Settings, seed: int, most: int) -> int | None:
+        run = {"name": name, "settings": settings, "seed": seed}
+        if not any(run.items() <= known.items() for known in self.runs):
+            steps = steps_to_target(name, settings, seed, most, self.args)
+            self.runs.append(run | {"most": most, "steps": steps})
+            self.args.search.parent.mkdir(exist_ok=True)
+            self.args.search.write_text(json.dumps(self.runs, indent=1) + "\n")
+        return next(known["steps"] for known in self.runs if run.items() <= known.items())
+
+    def _seconds(self, name: str, settings: Settings, megabits: int) -> float:
+        """As `plan` expects them."""
+        steps = self.steps(name, settings, 0, self.args.most_steps) or math.inf
+        if name == DENSE:
+            return steps
+        link = {"bandwidth": 1e6 * megabits, "round_trip": self.args.round_trip / 1000}
+        tx, params = ENTRANTS[name](axis_name=None, **settings), Task(self.args, 0).params
+        plan = dx.plan(tx, params, step_time=USUAL_STEP, **link)
+        return steps * plan.link.methods["this optimizer"].on_sites
+
+    def finalists(self, name: str) -> dict[str, dict[str, Any]]:
+        found = {}
+        for megabits in self.args.megabits:
+            best = min(CANDIDATES[name], key=lambda x: self._seconds(name, x, megabits))  # noqa: B023
+            steps = self.steps(name, best, 1, self.args.most_steps)
+            found[f"{megabits} Mbit/s"] = {"settings": best, "steps": steps}
+        return found
+
+    def table(self) -> list[dict[str, Any]]:
+        return [
+            {"optimizer": x["name"], "settings": in_words(x["settings"])}
+            | {"steps on seed 0": x["steps"] or f"over {x['most']}"}
+            for x in self.runs
+            if not x["seed"]
+        ]

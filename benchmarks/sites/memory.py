@@ -106,12 +106,16 @@ def sync_programs(tx: Any, params: Any, donate: bool) -> Iterator[tuple[str, int
         outer = placed(jax.eval_shape(part.recipe.outer.init, weights), weights)
         shared, all_in, own = _tx.Shared(weights, outer, number), inbox(senders), inbox(1)
         visiting = on_device(outer) if donate else 0
-        landing = needs(traced.land, shared, shared, number, all_in, array(np.float32, senders))
+        numbers = dict.fromkeys(("learning_rate", "weight_decay"), array(np.float32))
+        landing = needs(
+            traced.land, shared, shared, number, all_in, array(np.float32, senders), numbers
+        )
         settling = needs(traced.settle, progress, progress, number, own, array(np.float32))
         signs = [array(np.float32, 2, side) for side in weights[0].shape]
         yield "check", needs(_check.of_leaf, None, weights[0], signs)
         yield "encode", on_device(fields) + needs(traced.traced.encode, None, progress, number)
         yield "land", on_device(all_in) + visiting + landing
+        yield "score", on_device(all_in) + needs(traced.products, None, progress, number, all_in)
         yield "settle", on_device(own) + settling
 
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -12,10 +13,10 @@ from typing import Any
 
 from benchmarks import measure
 from benchmarks.sites import contest, network, stores
+from benchmarks.sites.contest import DENSE, OURS, PEER
 
-DENSE, OURS = "AdamW, bfloat16", "local_demo"
-# The steps that compile or fill the link, and the timed ones after them, in whole rounds.
-STEPS = {DENSE: (3, 5), OURS: (48, 64), "DiLoCo": (48, 48)}
+# The timed steps. As many come before them, which compile and fill the link.
+TIMED = {DENSE: 4, OURS: 64, PEER: 96}
 
 
 def run_both(
@@ -50,19 +51,27 @@ def step_times(found: dict[str, Any], args: argparse.Namespace) -> dict[str, dic
             [*link.hosts[2], *wait], env=stores.without_proxies() | ready.variables, check=True
         )
 
-        def settings(name: str, store: str | None, quorum: int = 2, **more: Any) -> dict[str, Any]:
-            own = {"name": name, "rate": found[name]["rate"], "store": store, "quorum": quorum}
-            return vars(args) | own | {"untimed": STEPS[name][0], "steps": sum(STEPS[name])} | more
+        def settings(name: str, speed: str, store: str | None, **more: Any) -> dict[str, Any]:
+            own = {"name": name, "settings": found[name][speed]["settings"], "store": store}
+            steps = {"untimed": TIMED[name], "steps": 2 * TIMED[name], "quorum": 2}
+            return vars(args) | own | steps | more
 
-        whole_run = {"steps": max(sum(STEPS[OURS]), found[OURS]["steps"] or 0)}
         for i, (name, megabits) in enumerate(itertools.product(found, args.megabits)):
-            link.megabits, bucket = megabits, stores.Bucket(server, str(i))
-            own = settings(name, None if name == DENSE else bucket.url, port=7000 + i)
-            if (name, megabits) == (OURS, min(args.megabits)):
+            link.megabits, speed, bucket = (
+                megabits,
+                f"{megabits} Mbit/s",
+                stores.Bucket(server, str(i)),
+            )
+            own = settings(name, speed, None if name == DENSE else bucket.url, port=7000 + i)
+            if name != DENSE and megabits == min(args.megabits):
                 # Two at once, so that the machine is as busy as in the race.
-                alone = [settings(OURS, str(folder / f"alone {i}"), 1, **whole_run) for i in (0, 1)]
-                times[OURS]["alone"], own = run_both(link.hosts, {}, alone), own | whole_run
-            times[name][f"{megabits} Mbit/s"] = run_both(link.hosts, bucket.variables, [own] * 2)
+                alone = [
+                    settings(name, speed, str(folder / f"{name} {i}"), quorum=1) for i in (0, 1)
+                ]
+                times[name]["alone"] = run_both(link.hosts, {}, alone)
+            if (name, megabits) == (OURS, min(args.megabits)):
+                own["steps"] = max(own["steps"], found[OURS][speed]["steps"] or 0)
+            times[name][speed] = run_both(link.hosts, bucket.variables, [own] * 2)
             print(name, times[name], flush=True)
     return times
 
@@ -70,15 +79,16 @@ def step_times(found: dict[str, Any], args: argparse.Namespace) -> dict[str, dic
 def tables(
     found: dict[str, Any], times: dict[str, Any], target: float
 ) -> dict[str, list[measure.Row]]:
-    races = []
-    for name, result in found.items():
-        row = {"optimizer": name, "rate": result["rate"], "steps": result["steps"]}
-        for link, dense in (
-            times[DENSE].items() if result["steps"] and found[DENSE]["steps"] else ()
-        ):
-            row[link] = result["steps"] * times[name][link]["seconds"]
-            row[f"× sooner at {link}"] = found[DENSE]["steps"] * dense["seconds"] / row[link]
-        races.append(row)
+    def seconds(name: str, speed: str) -> float:
+        return (found[name][speed]["steps"] or math.inf) * times[name][speed]["seconds"]
+
+    races = [
+        {"link": speed, "optimizer": name, "settings": contest.in_words(x[speed]["settings"])}
+        | {"steps": x[speed]["steps"], "seconds": seconds(name, speed)}
+        | {"× ours": seconds(name, speed) / seconds(OURS, speed)}
+        for speed in found[OURS]
+        for name, x in found.items()
+    ]
     return {
         "Milliseconds a step": [
             {"optimizer": name} | {link: 1000 * run["seconds"] for link, run in by_link.items()}
@@ -98,18 +108,22 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--most-steps", type=int, default=1200)
     add("--width", type=int, default=256)
     add("--layers", type=int, default=4)
-    add("--search", type=Path, help="an earlier record, whose rates and steps are used again")
+    add(
+        "--search",
+        type=Path,
+        default=Path("runs/site_race_search.json"),
+        help="the steps that have been counted, which it extends (%(default)s)",
+    )
     return parser.parse_args(argv)
 
 
 def main() -> None:
     args = parse()
-    if args.search:
-        found = json.loads(args.search.read_text())["search"]
-    else:
-        found = {name: contest.search(name, args) for name in contest.ENTRANTS}
+    search = contest.Search(args)
+    found = {name: search.finalists(name) for name in contest.ENTRANTS}
     times = step_times(found, args)
-    measure.record(args.out, tables(found, times, args.target), search=found, runs=times)
+    results = tables(found, times, args.target) | {"The search": search.table()}
+    measure.record(args.out, results, finalists=found, runs=times)
 
 
 if __name__ == "__main__":

@@ -29,13 +29,16 @@ def all_reducing(args: argparse.Namespace) -> dict[str, float]:
         coordinator_bind_address=address,
     )
     args.batch, args.seed = contest.SITES * contest.ROWS, 1
-    trainer = Trainer(contest.adamw(args.rate, "dp"), args)
+    trainer = Trainer(contest.adamw(axis_name="dp", **args.settings), args)
     seconds = [trainer.step()[1] for _ in range(args.steps)][args.untimed :]
     return {"seconds": sum(seconds) / len(seconds)}
 
 
 def as_a_site(args: argparse.Namespace) -> dict[str, float]:
-    task, tx = contest.Task(args, seed=1), contest.ENTRANTS[args.name][0](args.rate, None)
+    task, tx = (
+        contest.Task(args, seed=1),
+        contest.ENTRANTS[args.name](axis_name=None, **args.settings),
+    )
     options = {"name": str(args.rank), "quorum": args.quorum, "keep_pace": False}
     with dx.sites.join(args.store, tx, **options) as site:
         tx = optax.chain(CLIP, site.tx)
@@ -46,10 +49,12 @@ def as_a_site(args: argparse.Namespace) -> dict[str, float]:
 
         step = jax.jit(step, donate_argnums=(0, 1))
         params, state = site.sync(task.params, tx.init(task.params))
-        while site.step < args.steps:
-            if site.step == args.untimed:
+        for number in range(args.steps):
+            if number == args.untimed:
+                jax.block_until_ready(params)
                 start = time.perf_counter()
-            params, state = site.sync(*step(params, state, task.batches(site.step)[args.rank]))
+            params, state = site.sync(*step(params, state, task.batches(number)[args.rank]))
+        jax.block_until_ready(params)
         seconds = (time.perf_counter() - start) / (args.steps - args.untimed)
         return {
             "seconds": seconds,

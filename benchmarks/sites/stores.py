@@ -1,7 +1,11 @@
 """A folder or a bucket on this machine, which can be taken away for a while."""
 
+import base64
 import contextlib
 import dataclasses
+import email.utils
+import hmac
+import http.client
 import json
 import os
 import signal
@@ -19,6 +23,7 @@ import obstore.store
 BUCKET = "runs"
 # Made up. Without keys, an S3 client would ask a cloud's metadata address for some.
 KEY = "local"
+_AZURE_KEY = base64.b64encode(KEY.encode()).decode()
 
 
 @dataclasses.dataclass
@@ -66,11 +71,12 @@ class Bucket:
         keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": KEY, "AWS_REGION": "us-east-1"}
         return keys | {"AWS_ENDPOINT": self.server.endpoint, "AWS_ALLOW_HTTP": "true"}
 
-    def store(self) -> Any:
-        settings: Any = self.variables
-        direct = {"proxy_url": self.server.endpoint, "proxy_excludes": "127.0.0.1"}
-        options: Any = {"allow_http": settings.pop("AWS_ALLOW_HTTP")} | direct
-        return obstore.store.from_url(self.url, config=settings, client_options=options)
+    def store(self, key: str = KEY, retry_config: Any = None, **options: Any) -> Any:
+        settings: Any = self.variables | {"AWS_ACCESS_KEY_ID": key}
+        options |= {"allow_http": settings.pop("AWS_ALLOW_HTTP"), **_direct(self.server.endpoint)}
+        return obstore.store.from_url(
+            self.url, config=settings, client_options=options, retry_config=retry_config
+        )
 
     @contextlib.contextmanager
     def away(self) -> Iterator[None]:
@@ -79,6 +85,11 @@ class Bucket:
             yield
         finally:
             self.server.process.send_signal(signal.SIGCONT)
+
+
+def _direct(endpoint: str) -> dict[str, str]:
+    """Client options that keep the environment's proxy out of the way."""
+    return {"proxy_url": endpoint, "proxy_excludes": "127.0.0.1"}
 
 
 def without_proxies() -> dict[str, str]:
@@ -120,6 +131,46 @@ def seaweed(folder: Path, address: str = "127.0.0.1", host: Sequence[str] = ()) 
     finally:
         process.kill()
         process.wait()
+
+
+@dataclasses.dataclass
+class Azure:
+    endpoint: str
+
+    def store(self, key: str = _AZURE_KEY, container: str = BUCKET) -> Any:
+        settings = {"account_name": KEY, "account_key": key, "endpoint": f"{self.endpoint}/{KEY}"}
+        options: Any = {"allow_http": True, **_direct(self.endpoint)}
+        return obstore.store.AzureStore(container, prefix="run", client_options=options, **settings)
+
+    def make_container(self) -> None:
+        """obstore cannot, so this signs the request itself."""
+        headers = {"x-ms-date": email.utils.formatdate(usegmt=True), "x-ms-version": "2021-08-06"}
+        lines = ["PUT", *[""] * 11, *(f"{name}:{value}" for name, value in headers.items())]
+        signed = "\n".join([*lines, f"/{KEY}/{KEY}/{BUCKET}", "restype:container"]).encode()
+        signature = base64.b64encode(hmac.digest(base64.b64decode(_AZURE_KEY), signed, "sha256"))
+        headers["Authorization"] = f"SharedKey {KEY}:{signature.decode()}"
+        with contextlib.closing(
+            http.client.HTTPConnection(self.endpoint.removeprefix("http://"))
+        ) as to:
+            to.request("PUT", f"/{KEY}/{BUCKET}?restype=container", headers=headers)
+            if (answer := to.getresponse()).status != 201:
+                raise RuntimeError(f"Azurite made no container: {answer.read()!r}")
+
+
+@contextlib.contextmanager
+def azurite(folder: Path) -> Iterator[Azure]:
+    """Microsoft's emulator of Azure's blobs, from npm."""
+    (port,) = _free_ports(1)
+    command = ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", str(port), "--silent"]
+    command += ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
+    variables = without_proxies() | {"AZURITE_ACCOUNTS": f"{KEY}:{_AZURE_KEY}"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=variables, cwd=folder) as process:
+        try:
+            next(line for line in process.stdout if b"listens" in line)
+            (server := Azure(f"http://127.0.0.1:{port}")).make_container()
+            yield server
+        finally:
+            process.kill()
 
 
 def wait_for(store: Any, seconds: float = 120) -> None:

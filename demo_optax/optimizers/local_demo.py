@@ -76,7 +76,8 @@ def local_demo(
             does, so the default is `0.5·(1 − overlap/every)²`. With 0 none is stored, which leaves
             two float32 copies of the weights in place of three.
         outer_gain: The size of the shared step. By default `1 − outer_momentum`. A late step
-            overshoots sooner, so with an overlap above 4 that is multiplied by `2/√overlap`.
+            overshoots sooner, so that is multiplied by `min(1, 2/√overlap)` and by `1 − f·(1 − f)`,
+            with `f = overlap/every`.
         lookahead: The share of its progress that a worker differentiates at, in [0, 1].
         decay: What the progress is multiplied by in each step, in [0, 1]. By default
             `1 − 0.05/√every`.
@@ -106,11 +107,12 @@ def local_demo(
     timing = local_steps.timing_of(every, delay, overlap)
     _checks.size("top_k", top_k)
     _checks.number("momentum", momentum, 0, 1)
-    if outer_momentum is None:
-        outer_momentum = 0.5 * (1 - timing.overlap / every) ** 2
+    late = timing.overlap / every
+    outer_momentum = 0.5 * (1 - late) ** 2 if outer_momentum is None else outer_momentum
     _checks.number("outer_momentum", outer_momentum, 0, 1)
     if outer_gain is None:
         outer_gain = (1 - outer_momentum) * min(1, 2 / math.sqrt(timing.overlap or 1))
+        outer_gain *= 1 - late * (1 - late)
     _checks.number("outer_gain", outer_gain, 0)
     decay = 1 - 0.05 / math.sqrt(every) if decay is None else decay
     local_steps.check(lookahead, decay)

@@ -43,8 +43,8 @@ class Backlog:
         if self._snapshots > _MOST_SNAPSHOTS and self.store.runtime.now() > self._began + REMINDER:
             raise self._too_slow(last, snapshot * self._snapshots)
         log.info(
-            "Loading the weights of step %d and %d rounds after them: at most %.1f MB.",
-            number * self.run.every,
+            "Loading the weights after %d rounds, and %d rounds more: at most %.1f MB.",
+            number,
             last.round + 1 - number,
             left / 1e6,
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -11,6 +12,8 @@ NAMES = ("lima", "paris", "tokyo")
 def start() -> None:
     # Otherwise the first one would take three quarters of an accelerator's memory.
     variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | dict(os.environ)
+    # So that the sites end with this process.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Ended by SIGTERM."))
     with contextlib.ExitStack() as stack:
         sites = []
         for name in NAMES:

@@ -103,16 +103,12 @@ def check_healthy(step: int, loss: float, tree: Any) -> None:
         )
 
 
-class Terminated(BaseException):
-    pass
-
-
 class Termination:
     """Puts SIGTERM off to the end of a step. With several processes, JAX catches it for all."""
 
     def __init__(self, saver: ocp.CheckpointManager) -> None:
         self._saver, self._calls = saver, itertools.count()
-        self.caught = self._interrupts = False
+        self.caught = False
 
     def __enter__(self) -> Self:
         self._alone = not jax.distributed.is_initialized()
@@ -125,19 +121,7 @@ class Termination:
 
     def _catch(self, *_: Any) -> None:
         self.caught = True
-        if self._interrupts:
-            self._interrupts = False
-            raise Terminated
 
     def is_due(self) -> bool:
         """All processes call it after each step, and get True at the same one."""
         return self.caught or self._saver.reached_preemption(next(self._calls))
-
-    @contextlib.contextmanager
-    def at_once(self) -> Iterator[None]:
-        """For a wait that may never end. In it, SIGTERM raises `Terminated`."""
-        self._interrupts = True
-        try:
-            yield
-        finally:
-            self._interrupts = False

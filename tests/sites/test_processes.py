@@ -61,7 +61,9 @@ def test_one_command_starts_three_sites_and_another_shows_them(tmp_path):
     assert codes == [0] and re.search(r"last round: lima.*, paris.*, tokyo", log), log
     losses = re.findall(r"Done. The shared weights' validation loss is (\S+)\.", log)
     assert len(losses) == 3 and len(set(losses)) == 1 and float(losses[0]) < 5
-    codes, (log,) = run_together(
-        [["-m", "demo_optax.sites", "status", tmp_path / "store"]], tmp_path
-    )
-    assert codes == [0] and "4 rounds are sealed, up to step 64." in log
+    status = ["-m", "demo_optax.sites", "status", tmp_path / "store"]
+    evaluate = [ROOT / "examples/evaluate_sites.py", "--store", tmp_path / "store"]
+    codes, logs = run_together([status, [*evaluate, "--out", tmp_path / "board"]], tmp_path)
+    assert codes == [0, 0] and "4 rounds are sealed, up to step 64 of 64." in logs[0], logs
+    assert f"step    64  validation loss {losses[0]}" in logs[1]
+    assert b"validation/loss" in next((tmp_path / "board").iterdir()).read_bytes()

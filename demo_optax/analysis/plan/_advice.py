@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 
 import jax
 import optax
@@ -19,8 +20,10 @@ from demo_optax.optimizers import _architecture
 from demo_optax.optimizers.demo import demo
 from demo_optax.optimizers.local_demo import local_demo
 from demo_optax.optimizers.onebit_adam import onebit_adam
+from demo_optax.rounds.timing import Timing
 
-_TOP_KS = [2**n for n in reversed(range(10))]
+# The coefficients a step that send about a thousandth of the bytes, and the most that are advised.
+_TOP_K_A_STEP, _LARGEST_TOP_K = 10.5, 512
 
 
 def plan(
@@ -39,7 +42,7 @@ def plan(
 
     Given a link, it also estimates the seconds of a step under `tx`, a dense all-reduce and this
     library's other methods, and finds settings of `local_demo` that keep the link hidden. It takes
-    a delayed exchange to be hidden by the step's compute, which on a mesh of CPUs it is not.
+    `overlap=every` on a mesh to be hidden by the step's compute, which on CPUs it is not.
 
     Args:
         tx: A transformation over `axis_name`. If it comes from `distribute`, each worker is sharded
@@ -97,7 +100,7 @@ def plan(
     if link is None:
         return own
     shapes = own._source.params
-    every, top_k = _hiding(link, shapes, workers)
+    every, overlap, top_k = _hiding(link, shapes, workers)
     others = {}
     if axis_name is not None:
         others["onebit_adam, after its warm-up"] = onebit_adam(
@@ -105,7 +108,7 @@ def plan(
         )
         others["demo"] = demo(0.1, axis_name=axis_name)
         others["local_demo"] = local_demo(0.1, axis_name=axis_name)
-    hiding = local_demo(0.1, every=every, top_k=top_k, delay=1, axis_name=axis_name)
+    hiding = local_demo(0.1, every=every, top_k=top_k, overlap=overlap, axis_name=axis_name)
     others["local_demo, as below"] = hiding
     dense = Collective("all-reduce", (), workers, own.dense_upload)
     methods = {
@@ -115,30 +118,37 @@ def plan(
         ),
         **{name: _times(plan_of(other, shapes), link) for name, other in others.items()},
     }
-    return dataclasses.replace(own, link=Advice(methods, every, top_k))
+    day = None
+    if axis_name is None and (timing := _timing(own)):
+        day = link.day(own.upload, _sites.snapshot_bytes(tx, params), workers, timing)
+    return dataclasses.replace(own, link=Advice(methods, every, top_k, overlap, day))
+
+
+def _timing(plan: Plan) -> Timing | None:
+    timings = {facts.get("timing") for facts in plan._source.notes().values()}
+    return timings.pop() if len(timings) == 1 else None
 
 
 def _times(plan: Plan, link: Link) -> Times:
-    lasting, notes = plan._source.lasting, plan._source.notes().values()
-    timings = {facts.get("timing") for facts in notes}
-    timing = timings.pop() if len(timings) == 1 else None
-    hidden = timing is not None and timing.overlap > 0
-    on_mesh, on_sites = link.on_mesh(lasting, hidden), None
+    timing, on_sites = _timing(plan), None
+    on_mesh = link.on_mesh(plan._source.lasting, bool(timing and timing.overlap == timing.every))
     if timing is not None:
-        payload = plan.upload_per_step * timing.every
-        on_sites = link.on_sites(payload, plan.workers, timing.every, hidden)
+        on_sites = link.on_sites(plan.upload_per_step * timing.every, plan.workers, timing)
     return Times(plan.upload_per_step, plan.download_per_step, on_mesh, on_sites)
 
 
-def _hiding(link: Link, params: optax.Params, sites: int) -> tuple[int, int]:
-    """A delay costs more loss the longer a round is, so the shortest that leaves half for bytes."""
+def _hiding(link: Link, params: optax.Params, sites: int) -> tuple[int, int, int]:
+    """`every`, `overlap` and `top_k`. A long overlap costs loss, and so does a long round.
+
+    So latency may take a quarter of the shortest round that allows it, and all of it a half.
+    """
     views = tuple(part.view for part in _architecture.read(params))
     layout = _shards.layout(jax.tree.leaves(params), None)
-    payloads = {top_k: MatrixSigns(top_k, views).payload_bytes(layout) for top_k in _TOP_KS}
-    settings = ((2**n, top_k) for n in itertools.count(2) for top_k in _TOP_KS)
-    return next(
-        (every, top_k)
-        for every, top_k in settings
-        if every * link.step_time >= 2 * link.agreeing
-        and link.on_sites(payloads[top_k], sites, every, True) <= link.step_time
-    )
+    for every in (2**n for n in itertools.count(2)):
+        top_k = min(int(_TOP_K_A_STEP * every), _LARGEST_TOP_K)
+        while top_k and 4 * link.agreeing <= every * link.step_time:
+            seconds = link.exchanging(MatrixSigns(top_k, views).payload_bytes(layout), sites)
+            if 2 * (overlap := math.ceil(seconds / link.step_time)) <= every:
+                return every, overlap, top_k
+            top_k //= 2
+    raise AssertionError("The search has no end.")

@@ -1,16 +1,35 @@
 """How long a step takes on a link. It is an estimate, fitted to the slow-link benchmarks."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from demo_optax._base import _checks
 from demo_optax.analysis.plan._collectives import Found
 from demo_optax.analysis.report import table
+from demo_optax.rounds.timing import Timing
 
 # TCP's headers and acknowledgements.
 _OVERHEAD = 1.07
-_ROUND_TRIPS_OF_SITES = 10
+_ROUND_TRIPS_OF_SITES = 5
+_DAY = 86_400
+
+
+class Day(NamedTuple):
+    """What one site asks of its store in a day. Stores charge a list as they do a write."""
+
+    upload: float
+    download: float
+    writes: float
+    reads: float
+
+    def __repr__(self) -> str:
+        return (
+            f"In a day, each site uploads {self.upload / 1e9:,.3g} GB with its share of the "
+            f"snapshots, and downloads {self.download / 1e9:,.3g} GB. It makes about "
+            f"{self.writes:,.0f} writes and lists, and {self.reads:,.0f} reads."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,14 +59,33 @@ class Link:
             # Over gloo, an all-to-all took as long as if its two directions took turns.
             size = c.received * (2 if c.kind == "all-to-all" else 1)
             waiting += (hops * self.round_trip + self.transfer(size)) * c.times / period
-        return self._step(waiting, hidden)
-
-    def on_sites(self, payload: float, sites: int, every: int, hidden: bool) -> float:
-        """A site uploads its payload, and then downloads each other one's."""
-        return self._step((self.agreeing + self.transfer(sites * payload)) / every, hidden)
-
-    def _step(self, waiting: float, hidden: bool) -> float:
         return max(self.step_time, waiting) if hidden else self.step_time + waiting
+
+    def exchanging(self, payload: float, sites: int) -> float:
+        """A site uploads its payload, and then downloads each other one's."""
+        return self.agreeing + self.transfer(sites * payload)
+
+    def on_sites(self, payload: float, sites: int, timing: Timing) -> float:
+        waiting = self.exchanging(payload, sites) - timing.overlap * self.step_time
+        return self.step_time + max(0.0, waiting) / timing.every
+
+    def day(self, payload: float, snapshot: float, sites: int, timing: Timing) -> Day:
+        """It follows the rules by which sites poll, beat, cut their payloads and write snapshots."""
+        length = timing.every * self.on_sites(payload, sites, timing)
+        sealing, waited, polls = self.exchanging(payload, sites - 1) - self.round_trip, 0.0, 0.0
+        while waited <= sealing:
+            waited += self.round_trip + min(0.02 + waited / 8, max(0.5, length / 100))
+            polls += 1
+        polls += max(0.0, length - sealing) / (self.round_trip + min(max(0.5, length / 8), 30))
+        parts, beats = math.ceil(max(payload / 2**24, self.transfer(payload) / 4)), length / 5
+        share = min(sites * payload, snapshot / 8, length / self.transfer(10)) / sites
+        writes, reads = (
+            polls + parts + beats + 1 + share / 2**22,
+            polls + parts * (sites - 1) + beats + 1,
+        )
+        return Day(
+            *(x * _DAY / length for x in (payload + share, payload * (sites - 1), writes, reads))
+        )
 
 
 class Times(NamedTuple):
@@ -62,6 +100,8 @@ class Advice:
     methods: dict[str, Times]
     every: int
     top_k: int
+    overlap: int = 0
+    day: Day | None = None
 
     def __repr__(self) -> str:
         def seconds(time: float | None) -> str:
@@ -73,6 +113,7 @@ class Advice:
         ]
         return (
             table(("estimate for a step", "upload", "download", "s, mesh", "s, sites"), rows)
-            + f"\nOn sites, local_demo(every={self.every}, top_k={self.top_k}, delay=1) keeps "
-            "this link hidden."
+            + f"\nOn sites, local_demo(every={self.every}, overlap={self.overlap}, "
+            f"top_k={self.top_k}) keeps this link hidden."
+            + ("" if self.day is None else f"\n{self.day!r}")
         )

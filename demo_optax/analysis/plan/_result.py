@@ -41,8 +41,9 @@ class Plan:
             warm-up is over.
         download_per_step: The same for the download.
         link: None unless a link was given. Its `methods` maps names to a mean step's `upload` and
-            `download`, and its seconds `on_mesh` and `on_sites`. Its `every` and `top_k` keep the
-            link hidden under `local_demo(delay=1)` on sites.
+            `download`, and its seconds `on_mesh` and `on_sites`. Its `every`, `overlap` and `top_k`
+            keep the link hidden under `local_demo` on sites. For a site's recipe, its `day` has a
+            site's bytes to `upload` and `download`, and its `writes` and `reads`, in a day.
         peak: An estimate of the most bytes on one device: the weights, their gradients, the state
             and temporaries, without activations.
         room: None unless a card's memory was given. Its `left` is the bytes that remain for

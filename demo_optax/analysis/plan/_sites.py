@@ -56,6 +56,13 @@ def read(tx: optax.GradientTransformation, params: optax.Params, sites: int, don
     )
 
 
+def snapshot_bytes(tx: optax.GradientTransformation, params: optax.Params) -> int:
+    weights = jax.eval_shape(_trees.float32, params)
+    return _trees.size_in_bytes(
+        (weights, jax.eval_shape(recipe_of(tx, params).outer.init, weights))
+    )
+
+
 def _notes_of(tx: optax.GradientTransformation, params: optax.Params) -> _notes.Notes:
     with _notes.listen() as found:
         jax.eval_shape(lambda params: tx.init(params), params)

@@ -1,0 +1,92 @@
+"""What an operator sees: scores, the report, and their cost in an old run."""
+
+import html.parser
+import json
+import shutil
+
+import pytest
+
+import demo_optax as dx
+from benchmarks.sites import age, crew, tiny
+from benchmarks.sites.company import Company, Member
+from demo_optax.sites import __main__ as command
+from demo_optax.sites import _scores
+from demo_optax.sites._records import Standing
+from tests.sites.test_training import KEPT
+
+NASTY = "<script>\"&'</svg>"
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], set(), []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def test_a_report_needs_no_network_and_keeps_names_and_metrics_as_text(tmp_path):
+    store = shutil.copytree(KEPT / "format2", tmp_path / "store")
+    for path in store.glob("c/*"):
+        quoted = json.dumps(NASTY).encode()
+        path.write_bytes(path.read_bytes().replace(b'"b"', quoted).replace(b'"loss"', quoted))
+    (store / "n/62").rename(store / "n" / NASTY.encode().hex())
+    command.main(["report", str(store), str(tmp_path / "page.html")])
+    page = Page(tmp_path / "page.html")
+    assert "script" not in page.tags and not page.attributes & {"src", "href"}
+    assert {NASTY, f"Metric: {NASTY}", "rate 0.02 at 30, 0.01 at 100"} <= set(page.texts)
+    assert page.tags.count("polyline") == 5 and page.tags.count("rect") == 2
+    assert NASTY in dx.sites.status(store).sites
+
+
+def test_a_format_1_store_has_a_report_too(tmp_path):
+    command.main(["report", str(KEPT / "format1"), str(tmp_path / "page.html")])
+    assert Page(tmp_path / "page.html").tags.count("rect") == 2
+
+
+@pytest.mark.slow
+def test_an_old_run_takes_no_more_requests_than_a_young_one():
+    requests = {(x["call"], x["rounds"]): x["requests"] for x in age.costs([100, 20_000], 0)}
+    assert all(requests[x, 20_000] <= requests[x, 100] + 4 for x in ("join", "status", "load"))
+    assert requests["report", 20_000] < 1000
+
+
+def suspects(scores, rates):
+    """After ten rounds in which a bad site scores, and is scored, as the lower of a pair says."""
+    sites = dict.fromkeys(scores, Standing())
+    for _ in range(10):
+        given = {a: {b: min(x, y) for b, y in scores.items() if b != a} for a, x in scores.items()}
+        sites = _scores.updated(sites, given, dict(zip(scores, rates, strict=True)))
+    return "".join(name for name, site in sites.items() if site.suspect)
+
+
+@pytest.mark.parametrize(
+    "scores, rates, expected",
+    [
+        ((0.08, 0.08, -0.01), (1, 1, 1.1), "c"),
+        ((0.08, 0.08, 0.08, 0.0, 0.0), (1, 1, 1, 1, 1), "de"),
+        ((0.08, -0.01), (1, 1), ""),
+        ((0.08, 0.08, 0.0), (1, 1, 3), ""),
+        ((0.08, 0.08, 0.015), (1, 1, 0.03), ""),
+        ((0.004, 0.004, 0.0), (1, 1, 1), ""),
+    ],
+    ids=["one", "two", "only two sites", "most tokens", "small", "no one agrees"],
+)
+def test_who_is_suspect(scores, rates, expected):
+    assert suspects(dict(zip("abcde", scores, strict=False)), rates) == expected
+
+
+@pytest.mark.slow
+def test_each_harm_is_named_and_guarded_and_a_late_or_small_site_is_not():
+    company = Company(tiny.Task(**crew.SIZES), crew.recipe(), 8 * 28)
+    healthy = [Member("a", 32), Member("b", 32), Member("late", upload=0.8), Member("small", 2)]
+    bad = [Member(harm, harm=harm, harm_from=6) for harm in tiny.HARMS]
+    manifests = company.train([*healthy, *bad], guard=True).manifests
+    assert {k for x in manifests for k, site in x.sites.items() if site.suspect} == set(tiny.HARMS)
+    assert {entry.name for entry in manifests[26].entries if not entry.share} == set(tiny.HARMS)
