@@ -17,6 +17,8 @@ os.environ.setdefault("XLA_FLAGS", flags)
 # Processes that run the same program compile it once, and a second run of the tests not at all.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).with_name(".jax_cache")))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Lowering spends a tenth of its time on the Python stack of each operation.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # Idle BLAS threads spin, and take the cores from other tests.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tracing makes so many objects that Python's usual pace of collecting them slows the tests.

@@ -16,7 +16,7 @@ COUNTING, PACE = "sites/test_counting.py", "sites/test_training.py -k pace"
 # The module, its text, what replaces that, and the tests that must fail.
 MUTATIONS = {
     "the tokens are not the weights": (
-        "sites/_proposal.py", "0.0 if barred else float(", "0.0 if barred else 1.0 + 0 * (", PROTOCOL,
+        "sites/_proposal.py", "barred else float(", "barred else 1.0 + 0 * (", PROTOCOL,
     ),
     "the mean ignores the weights": (
         "sites/_whole.py", "np.divide(shares, max(shares, default=0) or 1)", "1", DISTRUST,

@@ -131,8 +131,10 @@ def test_the_advice_hides_the_link_and_a_shorter_overlap_would_not():
     advice = dx.plan(dx.dense_mean("dp"), PARAMS, "dp", 4, **link).link
     assert advice.every == 16 and advice.methods["local_demo, as below"].on_sites == 0.2
     assert advice.methods["bfloat16 all-reduce"].on_mesh > 100 * 0.2
-    assert advice.methods["demo"].on_sites is None and 2 * advice.overlap <= advice.every
+    assert advice.methods["demo"].on_sites is None and advice.overlap == advice.every
+    advice = dx.plan(dx.local_demo(0.1), PARAMS, workers=4, **link).link
     payload = dx.plan(dx.local_demo(0.1, top_k=advice.top_k), PARAMS).upload
+    assert advice.methods["local_demo, as below"].on_sites == 0.2 and 2 * advice.overlap <= 16
     assert Link(**link).on_sites(payload, 4, Timing(16, advice.overlap - 1)) > 0.2
 
 

@@ -41,24 +41,41 @@ def with_workers(optimizer: str, rate: float, workers: int, **settings: Any) -> 
     return Run(optimizer, rate, settings, workers=workers, batch=8 * workers, steps=400, width=64)
 
 
-SITES = RARE | {"delay": 1}
+LATE = RARE | {"delay": 1}
+SITES = variant(0.008, **RARE, overlap=4, fast_muon=True)
 HEADLINE = {
     **{name: SMALL_WORKLOAD[name] for name in ("AdamW", "Muon, dense")},
     "local_demo": DEFAULTS,
-    "local_demo, as on sites": variant(**SITES),
+    "local_demo, as on sites": SITES,
 }
 SITES_SEARCH = [
-    variant(**SITES),
-    variant(0.008, **SITES, outer_momentum=0.0, outer_gain=0.6),
-    *(variant(**SITES, lookahead=share) for share in (0.18, 0.5)),
-    *(variant(**SITES, momentum=beta) for beta in (0.5, 0.82)),
-    variant(**SITES, decay=0.975),
+    variant(**LATE),
+    variant(0.008, **LATE, outer_momentum=0.0, outer_gain=0.6),
+    *(variant(**LATE, lookahead=share) for share in (0.18, 0.5)),
+    *(variant(**LATE, momentum=beta) for beta in (0.5, 0.82)),
+    variant(**LATE, decay=0.975),
 ]
 # Ours and AdamW, each as the first guess of a rate search.
 WORKERS = {
     n: (with_workers("local_demo", 0.016, n), with_workers("adamw", 0.006, n, **ADAMW.settings))
     for n in (2, 8, 16)
 }
+# Each has the gain `1 − outer_momentum`, unless it names another.
+OVERLAP_SEARCH = [
+    variant(rate, **RARE, overlap=4, **({"outer_gain": 23 / 32, "fast_muon": True} | settings))
+    for rate, settings in (
+        (0.01, {}),
+        (0.0075, {}),
+        (0.01, {"decay": 0.975}),
+        (0.008, {"decay": 0.995}),
+        (0.01, {"lookahead": 0.2}),
+        (0.008, {"lookahead": 0.38}),
+        (0.01, {"outer_gain": 0.55}),
+        (0.008, {"outer_gain": 0.6}),
+        (0.008, {"outer_gain": 0.9}),
+        (0.008, {"fast_muon": False}),
+    )
+]
 TINY_BATCHES = [
     dataclasses.replace(mini("local_demo", rate, **settings), workers=16)
     for rate, settings in (
@@ -102,9 +119,10 @@ def claims(results: Results) -> dict[str, tuple[Run, Run]]:
         "4,096 words": (dataclasses.replace(DEFAULTS, data="words", steps=400), WORDS["AdamW"]),
         "delay=1": (variant(delay=1), ADAMW),
         "every=16, top_k=168": (variant(**RARE), ADAMW),
-        "delay=1, every=16, top_k=168": (variant(**SITES), ADAMW),
-        "as on sites, fast_muon": (variant(**SITES, fast_muon=True), variant(**SITES)),
-        "as on sites, bfloat16 state": (variant(**SITES, state_dtype="bfloat16"), variant(**SITES)),
+        "as on sites: the same with overlap=4, fast_muon": (SITES, ADAMW),
+        "delay=1, every=16, top_k=168": (variant(**LATE), ADAMW),
+        "that with fast_muon": (variant(**LATE, fast_muon=True), variant(**LATE)),
+        "that with a bfloat16 state": (variant(**LATE, state_dtype="bfloat16"), variant(**LATE)),
         "every=6": (variant(every=6), ADAMW),
         "a quarter of the payloads lost": (variant(lost=0.25), DEFAULTS),
         "every=2, top_k=72": (variant(every=2, top_k=72), SMALL_WORKLOAD["Muon, dense"]),
@@ -158,7 +176,12 @@ def all_runs(results: Results) -> list[Run]:
     points = [run for points in FRONTIER.values() for point in points for run in point]
     guesses = [*points, *ABLATIONS.values(), *(run for pair in WORKERS.values() for run in pair)]
     guesses += [*SCANNED[0], *SCANNED[1]]
-    runs = [*SITES_SEARCH, *TINY_BATCHES, *(run for pair in BY_HAND.values() for run in pair)]
+    runs = [
+        *SITES_SEARCH,
+        *OVERLAP_SEARCH,
+        *TINY_BATCHES,
+        *(run for pair in BY_HAND.values() for run in pair),
+    ]
     runs += [run for guess in guesses for run in rate_search(guess, results)]
     if any(run.key not in results for run in runs):
         return runs

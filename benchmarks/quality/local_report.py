@@ -77,4 +77,5 @@ def tables(results: Results) -> dict[str, list[Row]]:
         ],
         "Mini workload: 16 workers of 2 sequences": report.search(local.TINY_BATCHES, results),
         "The search for rare and late exchanges": report.search(local.SITES_SEARCH, results),
+        "The search for an overlap of 4": report.search(local.OVERLAP_SEARCH, results),
     }

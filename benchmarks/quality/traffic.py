@@ -73,7 +73,8 @@ def compiled_saving(run: Run) -> float:
     tx, every = dx.distribute(tx, mesh, AXIS), run.settings.get("every", 4)
     step = jax.jit(tx.update).lower(*shapes.update_arguments(tx, params, mesh)).compile()
     found = dx.traffic(step)
-    sent = (every - 1) * found.select(branch="local").bytes + found.select(branch="sync").bytes
+    branches = {"local": every - 1, "send": 1, "sync": 1}
+    sent = sum(n * found.select(branch=x).bytes for x, n in branches.items() if x in found.branches)
     return every * cost(run).dense / sent
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import demo_optax as dx
 from benchmarks import measure
 from benchmarks.sites import mock_s3, stores
-from demo_optax.sites import _format, _records, _report
+from demo_optax.sites import _records, _report
 
 ROUNDS = 12
 TX, PARAMS = dx.local_demo(0.01, every=1, top_k=2048), {"w": jnp.ones((16, 16))}
@@ -27,7 +27,7 @@ def young_run(store: Any) -> None:
 
 
 def aged(objects: dict[str, bytes], rounds: int) -> dict[str, bytes]:
-    """The same keys and bytes, as if that many rounds had been sealed. Its last snapshot is last."""
+    """The same keys and bytes, as if that many rounds and then a snapshot had been written."""
     newest = max(int(key[2:]) for key in objects if key.startswith("s/"))
     last = _records.read(_records.Manifest, objects[f"c/{newest - 1}"], "")
     found = {key: data for key, data in objects.items() if key[0] in "rnm"}
@@ -37,7 +37,6 @@ def aged(objects: dict[str, bytes], rounds: int) -> dict[str, bytes]:
     for number in range(rounds):
         seen = dict.fromkeys(last.last_seen, number)
         found[f"c/{number}"] = _records.write(_records.replace(last, round=number, last_seen=seen))
-    assert max(map(len, found.values())) < _format.LONGEST_RECORD
     return found
 
 

@@ -43,6 +43,23 @@ def diloco(
 
 DENSE, OURS, PEER = "AdamW, bfloat16", "local_demo", "DiLoCo"
 ENTRANTS: dict[str, Callable[..., Any]] = {DENSE: adamw, OURS: local_demo, PEER: diloco}
+CANDIDATES: dict[str, list[Settings]] = {
+    DENSE: [{"peak": peak} for peak in (0.001, 0.0005, 0.002)],
+    OURS: [{"peak": peak, "every": 16, "overlap": 4} for peak in (0.002, 0.0013)],
+    PEER: [
+        {"peak": peak, "every": every, "overlap": overlap, "momentum": momentum}
+        for peak, every, overlap, momentum in (
+            (0.0005, 16, 16, 0.5),
+            (0.001, 16, 16, 0.0),
+            (0.0005, 32, 16, 0.5),
+            (0.0005, 48, 12, 0.5),
+            (0.0005, 48, 48, 0.0),
+            (0.001, 48, 48, 0.0),
+        )
+    ],
+}
+# About that of AdamW on one core, in seconds.
+USUAL_STEP = 0.15
 
 
 class Task:

@@ -98,7 +98,7 @@ class Exchange(Protocol):
         return None
 
     def payload_products(self, inbox: Payload, tree: Leaves, layout: Layout) -> jax.Array | None:
-        """The inner product of `tree` with each sender's payload. With None, a site decodes each."""
+        """The inner product of `tree` with each sender's payload. With None, a site decodes."""
         return None
 
 

@@ -7,7 +7,7 @@ if not all(map(importlib.util.find_spec, ("obstore", "msgspec"))):
         "demo_optax.sites needs obstore and msgspec. Install the extra `sites`."
     )
 
-from demo_optax.sites._amendments import amend
+from demo_optax.sites._amend import amend
 from demo_optax.sites._description import Description, describe
 from demo_optax.sites._load import follow, load
 from demo_optax.sites._site import Site, join

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from demo_optax.sites import _amendments, _export, _report, _status
+from demo_optax.sites import _amend, _export, _report, _status
 
 
 def _point(text: str) -> tuple[int, float]:
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> str:
     if args.command == "amend":
         names = ("steps", "top_k", "quorum", "exclude", "include", "rewind")
         changes = {name: getattr(args, name) for name in names}
-        number = _amendments.amend(args.store, rate=args.rate and dict(args.rate), **changes)
+        number = _amend.amend(args.store, rate=args.rate and dict(args.rate), **changes)
         return (
             f"Amendment {number} is written. The next round decides on it, and status shows that."
         )

@@ -113,11 +113,11 @@ class Account:
         self._steps = self._unreported = self._dropped = 0
 
     def pack(self, learner: Learner, pace: float, top_k: int) -> Flight | None:
-        """None if a payload is still on its way, or if there is nothing to send."""
-        if self.flight or not self._unsent.steps:
+        """None if a payload is still on its way. Even an empty one is sent, for the quorum."""
+        if self.flight:
             return None
         (steps, tokens), self._unsent = self._unsent, Work()
-        steps = min(steps, self.run.every * (learner.applied + 1 if self.run.format > 1 else 1))
+        steps = min(steps or 1, self.run.every * (learner.applied + 1 if self.run.format > 1 else 1))
         arrays, norm = learner.encode(top_k)
         payload = Header(learner.applied, steps, pace, learner.check()).write() + arrays
         known = norm if math.isfinite(norm) else None

@@ -11,7 +11,7 @@ import optax
 from demo_optax._base import _checks, _trees
 from demo_optax._base._types import PyTree
 from demo_optax.sites import (
-    _amendments,
+    _amend,
     _check,
     _description,
     _format,
@@ -39,8 +39,8 @@ class Charter:
     files: Mapping[str, bytes]
 
     def __post_init__(self) -> None:
-        _amendments.check_steps("steps", self.steps)
-        _amendments.check_steps("keep_every", self.keep_every)
+        _amend.check_steps("steps", self.steps)
+        _amend.check_steps("keep_every", self.keep_every)
         _checks.choice("guard", self.guard, (None, False, True))
         if not isinstance(self.files, Mapping):
             raise ValueError(f"files must be a dict from names to bytes, got {type(self.files)}.")
@@ -67,8 +67,8 @@ class Charter:
             if (ours := getattr(self, name)) is not None and ours not in accepted:
                 there = accepted[0] if name == "guard" else accepted[0] or None
                 raise ValueError(
-                    f"{name} belongs to the run, and is {ours} here and {there} there. Leave it out "
-                    "to adopt the run's."
+                    f"{name} belongs to the run, and is {ours} here and {there} there. Leave it "
+                    "out to adopt the run's."
                 )
 
 

@@ -12,7 +12,7 @@ MOST_ENTRIES = 2**20
 
 def check(tree: PyTree) -> None:
     for path, leaf in jax.tree.leaves_with_path(tree):
-        if not jnp.issubdtype(getattr(leaf, "dtype", np.object_), jnp.floating):
+        if not (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)):
             raise ValueError(
                 f"averaged{jax.tree_util.keystr(path)} is not a floating point array. Leave it out."
             )

@@ -161,7 +161,7 @@ class Ballot:
     def _is_complete(self, present: set[Name], cut_short: bool, now: float) -> bool:
         away, quorum = self._away(), self._course.quorum or self.seat.quorum
         trusted, others = (names - present - away for names in self._expected())
-        # A site whose loop ended in this round would have been in it, had this one not cut it short.
+        # A site whose loop ended in this round would be in it, had this one not cut it short.
         counting = (present | (self._said(_format.DONE) if cut_short else set())).difference(
             self._course.exclude
         )

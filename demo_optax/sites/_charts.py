@@ -71,7 +71,8 @@ class Axis:
             ]
         for name in sorted(series, key=colours.__contains__):
             points = [f"{self.x(a):.1f},{y(b):.1f}" for a, b in series[name] if low <= b <= high]
-            style = f'stroke="{colours.get(name, FAINT)}" stroke-width="{1.6 if name in colours else 0.6}"'
+            width = 1.6 if name in colours else 0.6
+            style = f'stroke="{colours.get(name, FAINT)}" stroke-width="{width}"'
             path = " ".join(points * 2 if len(points) == 1 else points)
             parts.append(
                 f'<polyline {style} points="{path}"><title>{html.escape(name)}</title></polyline>'

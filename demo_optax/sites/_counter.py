@@ -28,7 +28,7 @@ def _gathered(*counts: jax.Array) -> jax.Array:
 
 
 class Counter:
-    """It reads the state's counts only if a round could have landed or ended, or if that costs no wait.
+    """It reads the state's counts only if something could be due, or if that costs no wait.
 
     Attributes:
         read: Where the site was at the last reading.

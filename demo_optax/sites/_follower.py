@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from demo_optax.sites import _blobs, _format, _history, _snapshots
 from demo_optax.sites._backlog import Backlog
@@ -97,11 +97,11 @@ class Follower:
         land: Callable[[Sealed], None],
         chases: bool = True,
     ) -> bool:
-        """Gives `land` rounds until `target()` have landed. Returns whether a snapshot skipped some.
+        """Gives `land` rounds until `target()` have landed. Returns whether it skipped some.
 
         Unless it `chases` the run, it asks for a new target only when it needs a new snapshot.
         """
-        backlog = self.store and Backlog(self.store, self.run, self.terms.payload_bytes)
+        backlog: Any = self.store and Backlog(self.store, self.run, self.terms.payload_bytes)
         tried: set[int] = set()
         problems: list[str] = []
         start, skipped = reader.applied, False
@@ -146,7 +146,7 @@ class Follower:
     def _load(self, reader: Reader, shelf: str, number: int, note: Callable[[int], None]) -> None:
         index = self.lead(lambda: _snapshots.read_index(self.store, self.run, shelf, number))
         left, what = self.terms.shared_bytes, f"Downloading the weights after {number} rounds"
-        progress = self.store and Progress(self.store, what, left)
+        progress: Any = self.store and Progress(self.store, what, left)
 
         def read(wanted: tuple[memoryview, Digest]) -> bytes | None:
             """None if the reader already has it."""

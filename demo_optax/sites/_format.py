@@ -1,4 +1,4 @@
-"""The stored format's keys and payloads. `_records` has the rest, and docs/stores.md describes both.
+"""The stored format's keys and payloads. `_records` has the rest. See docs/stores.md.
 
 Keys are only ever built from checked fields.
 """

@@ -1,7 +1,7 @@
 """A site's thread at the store: it offers the site's payload, fetches the others', and seals.
 
-It goes on while the trainer steps, evaluates or saves. So a payload that misses its round is offered
-in the next, and most downloads are done before they are needed.
+It goes on while the trainer steps, evaluates or saves. So a payload that misses its round is
+offered in the next, and most downloads are done before they are needed.
 """
 
 import concurrent.futures
@@ -10,9 +10,9 @@ import dataclasses
 import math
 from concurrent.futures import Future
 
-from demo_optax.sites import _format, _history, _payloads, _records, _rules
+from demo_optax.sites import _history, _payloads, _records, _rules
 from demo_optax.sites._ballot import Ballot, Seat
-from demo_optax.sites._format import Ticket
+from demo_optax.sites._format import LEFT, Ticket
 from demo_optax.sites._payloads import Parcel, Sealed
 from demo_optax.sites._records import Manifest
 
@@ -92,9 +92,9 @@ class Ledger:
 
     def leave(self, number: int, word: str, seconds: float) -> None:
         """Spares the others their grace, and sees the last payload into a round."""
-        first, word = max(number, self.ballot.number), word if self.seat.run.format > 1 else None
+        first, word = max(number, self.ballot.number), word if self.seat.run.format > 1 else LEFT
         # The round may be sealed with this site's payload before anyone sees the first of these.
-        keys = [self.seat.sender.key(n, word or _format.LEFT) for n in (first, first + 1)]
+        keys = [self.seat.sender.key(n, word) for n in (first, first + 1)]
         keys = [] if self.ballot.before.last else keys
         tasks = [self.runtime.spawn(self.store.put, key, b"") for key in keys]
         self.runtime.finish([*tasks, *([self._own.resolved] if self._own else [])], seconds)

@@ -69,11 +69,7 @@ class Member:
         self.pacing = Pacing(self.name, self.timing, wishes.keep_pace)
         self.notices = Notices(run, self.name, lambda text: self.say(note=text))
         self.scribe = lease and _scribe.Scribe(
-            lease.store,
-            run,
-            self.name,
-            wishes.grace,
-            lambda: self.ledger and self.ledger.make_way(),
+            lease.store, run, self.name, wishes.grace, self._make_way
         )
         self.landed = self.last = run.before_the_first_round()
         self.planned = self.due = self.timing.every
@@ -84,6 +80,10 @@ class Member:
     def length(self) -> int:
         """The run's steps."""
         return self.landed.course.steps or self.wishes.steps or 2**63
+
+    def _make_way(self) -> None:
+        if self.ledger:
+            self.ledger.make_way()
 
     def say(self, **changes: int | str | None) -> None:
         if self.lease and self.run.format > 1:
@@ -108,7 +108,9 @@ class Member:
             self._take_a_seat(learner)
         if self.account.flight:
             self._offer_again()
-        if self.last.round >= learner.round:
+        # The open round may need the payload that a checkpoint had no room for.
+        owes = learner.round > self.last.round + 1 and not self.account.flight
+        if self.last.round >= learner.round or owes:
             # No one waits for a newcomer, and it starts late.
             self._begin(learner, self.last.round + 1, on_time=self.name in self.last.names)
         else:
@@ -189,7 +191,7 @@ class Member:
             )
 
     def _land(self, learner: Learner) -> bool:
-        """Applies the next round, and any after it. Returns whether the run has passed this site."""
+        """Applies the next round, and any after it. Returns whether the run has passed it."""
         number, counted, stale = learner.applied, False, True
         try:
             sealed = self.lead(lambda: self.ledger.sealed(number))

@@ -23,11 +23,10 @@ def _is_scalar(value: object) -> bool:
     return isinstance(value, numbers.Real)
 
 
-def _check_tokens(tokens: object, is_sound: bool) -> None:
-    if not is_sound:
-        raise ValueError(
-            f"tokens must be one number of at least 0, the tokens since the last sync, got {tokens!r}."
-        )
+def _refuse_tokens(tokens: object) -> ValueError:
+    return ValueError(
+        f"tokens must be one number of at least 0, those since the last sync, got {tokens!r}."
+    )
 
 
 class Meter:
@@ -40,11 +39,10 @@ class Meter:
         tokens: jax.typing.ArrayLike | None,
         metrics: Mapping[str, jax.typing.ArrayLike] | None,
     ) -> None:
-        if tokens is not None:
-            unread = isinstance(tokens, jax.Array)
-            _check_tokens(
-                tokens, _is_scalar(tokens) and (unread or 0 <= np.float64(tokens) < _MOST_TOKENS)
-            )
+        if tokens is not None and not _is_scalar(tokens):
+            raise _refuse_tokens(tokens)
+        if isinstance(tokens, numbers.Real) and not 0 <= float(tokens) < _MOST_TOKENS:
+            raise _refuse_tokens(tokens)
         if metrics is not None:
             self._check_metrics(metrics)
         self._tokens += [] if tokens is None else [tokens]
@@ -72,7 +70,8 @@ class Meter:
             {k: total(x) / len(x) for k, x in self._metrics.items()},
         )
         self.clear()
-        _check_tokens(tokens, 0 <= tokens < _MOST_TOKENS)
+        if not 0 <= tokens < _MOST_TOKENS:
+            raise _refuse_tokens(tokens)
         return round(tokens), {
             name: float(f"{mean:.6g}") if math.isfinite(mean) else None
             for name, mean in means.items()

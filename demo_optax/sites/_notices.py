@@ -43,9 +43,7 @@ class Notices:
             if site.suspect and name in manifest.names:
                 self._suspect(manifest, name)
         if self.name in manifest.course.exclude:
-            text = (
-                f"{self.name} is excluded, so its work does not count until it is included again."
-            )
+            text = f"{self.name} is excluded, so its work has no weight until it is included again."
             self._tell("excluded", number, text)
 
     def _void(self, manifest: Manifest, void: Flight) -> None:
@@ -75,9 +73,9 @@ class Notices:
         self._tell(
             f"suspect {name}",
             manifest.round,
-            f"In round {manifest.round}, {name} scores {manifest.sites[name].score:.3f}, and others "
-            f"up to {max(others, default=0):.3f}. Check its data, its tokenizer and its code. Quite "
-            f"other data looks the same. {outcome}.",
+            f"In round {manifest.round}, {name} scores {manifest.sites[name].score:.3f}, and "
+            f"others up to {max(others, default=0):.3f}. Check its data, its tokenizer and its "
+            f"code. Quite other data looks the same. {outcome}.",
             own=name == self.name,
         )
 

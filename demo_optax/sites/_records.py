@@ -197,7 +197,7 @@ class Manifest(Record, frozen=True):
         last: Whether the run ends with it.
         metrics: The means of its entries', by their weights.
         tokens: All that have counted so far, and `sent` the bytes of all entries so far.
-        seconds: The usual length of a round, and `time` the sealer's clock. Neither orders anything.
+        seconds: The usual length of a round, and `time` the sealer's clock, for display alone.
     """
 
     round: Count
@@ -208,7 +208,7 @@ class Manifest(Record, frozen=True):
     debt: Count
     format: Count = 1
     scribe: Name | None = None
-    numbers: dict[Literal["learning_rate", "weight_decay"], float] = {}
+    numbers: dict[str, float] = {}
     top_k: Count = 0
     rewind: Count | None = None
     last: bool = False

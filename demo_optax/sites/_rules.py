@@ -55,7 +55,7 @@ def _recent(before: Manifest, name: Name) -> bool:
 
 
 def leaders(before: Manifest) -> dict[Name, float]:
-    """The paces of the fewest sites that bring over half of the tokens, and of their near equals."""
+    """The paces of the fewest sites that bring over half of the tokens, and their near equals."""
     sites = before.standings
     found = {k: v for k, v in rates(sites, before.course).items() if _recent(before, k)}
     left, least = sum(found.values()) / 2, 0.0

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 log = logging.getLogger("demo_optax.sites")
 
-T, Item = TypeVar("T"), TypeVar("Item")
+T = TypeVar("T")
+Item = TypeVar("Item")
 
 # Seconds between two reports of the same wait.
 REMINDER = 30.0

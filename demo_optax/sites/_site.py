@@ -41,7 +41,7 @@ class Site:
         tx: The site's optimizer, a pure optax transformation. Its updates move the trainer's
             parameters, which are this site's own weights. It may stand in chains and wrappers.
         name: The site's name.
-        averaged: What the last `sync` was given as `averaged`, or the sites' mean if a round landed.
+        averaged: What the last `sync` was given as `averaged`, or the mean if a round landed.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class Site:
         self._partings: list[Parting] = []
         self._warned_of_changes = False
         # Only the job's first process has these two.
-        self._store: Any = None
+        self._store: Store = None  # type: ignore[assignment]
         self._lease: Any = None
         try:
             if catch_sigterm:
@@ -106,7 +106,7 @@ class Site:
 
     @property
     def running(self) -> bool:
-        """Whether to take another step: the run has not ended, and this site is not `terminated`."""
+        """Whether to take another step: the run has not ended, nor is this site `terminated`."""
         return not (self._closed or self.terminated or (self._member and self._member.ended))
 
     @property
@@ -383,8 +383,8 @@ def join(
             they no longer do. It is for runs whose sites draw on one mix of data.
         files: Up to 256 small files of 128 MiB in all, such as a tokenizer, for `describe` to give.
         create: Whether this site may found the run if the store holds none.
-        catch_sigterm: Whether SIGTERM makes `site.running` false, and `sync` return at once, so that
-            the loop can save and leave. A handler that was set before is still called.
+        catch_sigterm: Whether SIGTERM makes `site.running` false, and `sync` return at once, so
+            that the loop can save and leave. A handler that was set before is still called.
 
     Returns:
         A `Site`, which leaves the run at the end of a `with` block.

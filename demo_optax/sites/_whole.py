@@ -20,7 +20,6 @@ from demo_optax.rounds.equations import Own, Recipe, Shared
 from demo_optax.sites import _format
 from demo_optax.sites._runner import Runner
 
-
 Numbers = Mapping[str, float]
 
 
@@ -37,9 +36,9 @@ def traced_numbers(numbers: Numbers | None) -> dict[str, np.float32]:
 class Group(NamedTuple):
     """The payloads of a round that are decoded as of round `made`."""
 
-    made: np.int32
+    made: jax.Array
     inbox: Payload
-    weights: np.ndarray
+    weights: jax.Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,15 +59,18 @@ class Traced:
     def land(
         self, shared: Shared, number: jax.Array, groups: list[Group], numbers: Numbers
     ) -> Shared:
-        total, means = sum(group.weights.sum() for group in groups), []
+        total, means = jnp.sum(jnp.stack([group.weights for group in groups])), []
         for made, inbox, weights in groups:
             layout = dataclasses.replace(self.layout, workers=len(weights))
             senders = Codec(self.recipe.exchange, layout, Round(jnp.int32(0), weights), made)
             means.append(senders.mean(codec.of_device(inbox)))
             if len(groups) > 1:
                 means[-1] = optax.tree.scale(weights.sum() / total, means[-1])
-        mean, extra = functools.reduce(optax.tree.add, means), {"run_numbers": numbers}
-        return equations.move(self.recipe, shared, mean, total > 0, number, numbers and extra)[1]
+        mean, extra = (
+            functools.reduce(optax.tree.add, means),
+            {"run_numbers": numbers} if numbers else {},
+        )
+        return equations.move(self.recipe, shared, mean, total > 0, number, extra)[1]
 
     def products(
         self, progress: optax.Updates, number: jax.Array, inbox: Payload
@@ -113,7 +115,7 @@ class Whole:
         groups = []
         for one in sorted({x for x, share in zip(made, shares, strict=True) if share} or {number}):
             own = weights * np.pad(np.equal(made, one), (0, len(weights) - len(made)))
-            groups.append(Group(np.int32(one), self._inbox(payloads, own), own))
+            groups.append(Group._make((np.int32(one), self._inbox(payloads, own), own)))
         args = (shared, np.int32(number), groups, traced_numbers(numbers))
         return self.runner.run(self.traced.land, shared, *args, donate=self.donate)
 

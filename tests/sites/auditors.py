@@ -71,7 +71,7 @@ class Conservation:
         """A checkpoint does not say what its earlier rounds had left unsent."""
         if sent.life.learner.restored or entry.name in manifest.course.exclude:
             return
-        weight = len(sent.progress) * (sent.life.plan.batch or 1)
+        weight = max(1, len(sent.progress)) * (sent.life.plan.batch or 1)
         if manifest.format == 1:
             weight = min(weight, self.world.every)
         require(entry.share == weight, f"round {manifest.round} is not weighted by its tokens")

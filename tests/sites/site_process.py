@@ -1,6 +1,9 @@
 """A process of a site: STORE WORKER DELAY OUT [COORDINATOR RANK]"""
 
+import os
+import signal
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -26,6 +29,11 @@ if __name__ == "__main__":
     specs = {"w": jax.P("a") if cluster else jax.P(None, "a")}
     mesh = make_mesh(explicit=not cluster, a=4 if cluster else min(2, jax.device_count()))
     options = {"name": worker, "quorum": 3, "keep_pace": False, "donate": bool(cluster)}
-    with dx.sites.join(store, local_demo(delay=int(delay)), **options) as site:
-        _, state = train(site, 12, int(worker), place(params, mesh, specs))
+    with dx.sites.join(store, local_demo(delay=int(delay)), catch_sigterm=True, **options) as site:
+        params, state = train(site, 12, int(worker), place(params, mesh, specs))
         np.savez(out, **jax.tree.map(_host.fetch, site.shared_params(state)))
+        if cluster:  # It goes on below its quorum, and waits until one process is told to end.
+            if cluster[1] == "1":
+                threading.Timer(1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+            train(site, 16, int(worker), params, state)
+            assert site.terminated

@@ -1,14 +1,15 @@
 """Whose work counts, who waits, and how a run ends, on a simulated clock."""
 
+import dataclasses
 import logging
 import re
 
 import numpy as np
 import pytest
 
+from benchmarks.sites.virtual import Link
 from demo_optax.sites import _snapshots
 from tests.sites import auditors
-from benchmarks.sites.virtual import Link
 from tests.sites.simulation import EVERY, GRACE, STEP, Plan, World
 from tests.sites.test_protocol import all_overlaps
 
@@ -169,3 +170,25 @@ def test_an_amendment_needs_no_quorum():
     run(world, *map(Plan, "abc"))
     empty = [x for x in world.manifests() if not x.entries]
     assert [x.course.top_k for x in empty] == [16] and world.finished.keys() == {"a", "b"}
+
+
+@all_overlaps
+def test_a_run_goes_on_after_a_rewind_has_left_no_progress_to_send(overlap):
+    world = World(overlap=overlap, quorum=3, has_length=True, rounds=10)
+    world.amend(9, rewind=0)
+    run(world, *map(Plan, "abc"))
+    assert [x.round for x in world.manifests() if not x.entries] == [4] and len(world.finished) == 3
+
+
+def test_a_checkpoint_with_no_room_for_its_payload_sends_it_again():
+    world = World(overlap=EVERY, quorum=2, has_length=True, rounds=10)
+
+    def restart_in_mid_upload():
+        life = world.lives["a"]
+        assert life.member.account.flight and not life.learner.outbox
+        life.kill()
+        world.start("a", world.time, dataclasses.replace(life.learner))
+
+    world.amend(1, top_k=64)
+    world.at(11, restart_in_mid_upload)
+    assert len(run(world, Plan("a", link=Link(up=1)), Plan("b")).finished) == 2

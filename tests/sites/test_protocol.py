@@ -6,9 +6,9 @@ import itertools
 import msgspec
 import pytest
 
+from benchmarks.sites.virtual import Faults, Link
 from demo_optax.sites._runtime import Stopped
 from tests.sites import auditors
-from benchmarks.sites.virtual import Faults, Link
 from tests.sites.simulation import EVERY, GRACE, STEP, Plan, World
 
 ROUND = EVERY * STEP
@@ -45,7 +45,9 @@ def stormy(seed, amended=False, **more):
     faults = Faults(lost=0.03, crash=0.0015, pause=0.0015, false_conflict=0.1, **more)
     old, tokens = seed % 8 == 7 and not amended, seed % 4 < 2
     overlap = EVERY * (seed // 8 % 2) if old else OVERLAPS[seed % 3]
-    world = World(seed, faults, overlap, rounds=40, quorum=1 + seed % 5 // 3, format=2 - old)
+    world = World(
+        seed, faults, overlap=overlap, rounds=40, quorum=1 + seed % 5 // 3, format=2 - old
+    )
     world.has_length, world.keep_every = tokens or amended, 5 * EVERY * amended
     links = (Link(), Link(0.02, 4, 20), Link(0.005, 10, 8))
     for name, link, batch in zip("abc", links, (2, 3, 5), strict=True):
@@ -210,7 +212,10 @@ def test_a_round_waits_for_its_links_unless_it_has_an_overlap():
 
 @all_overlaps
 def test_a_site_at_half_speed_takes_half_the_steps(overlap):
-    calm, world = three_sites(overlap, faults=Faults()).run(), World(0, Faults(), overlap)
+    calm, world = (
+        three_sites(overlap, faults=Faults()).run(),
+        World(faults=Faults(), overlap=overlap),
+    )
     for name, step in zip("abc", (STEP, STEP, 2 * STEP), strict=True):
         world.start(Plan(name, step))
     assert world.run().lives["a"].ends[30] < 1.1 * calm.lives["a"].ends[30]

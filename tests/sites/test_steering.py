@@ -274,7 +274,8 @@ def test_the_last_release_refuses_format_2_and_reads_what_is_added_to_format_1(k
         shared = Trainer(site).until(120, tokens=7)
     code = f"""if True:
         import demo_optax as dx, numpy as np
-        tx = dx.local_demo(lambda t: 0.1 / (1 + 0.1 * t), every=2, top_k=256, weight_decay=0.1, delay=1)
+        rate = lambda step: 0.1 / (1 + 0.1 * step)
+        tx = dx.local_demo(rate, every=2, top_k=256, weight_decay=0.1, delay=1)
         like = dict(np.load("{kept}/weights.npz"))
         np.savez("loaded.npz", **dx.sites.load("format1", tx, like))
         with dx.sites.join("{kept}", tx, name="old") as site:

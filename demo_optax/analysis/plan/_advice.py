@@ -1,8 +1,10 @@
 """Will it pay, and what should be set? An optimizer's `Plan`, beside the library's own."""
 
 import dataclasses
+import functools
 import itertools
 import math
+from collections.abc import Callable, Iterator
 
 import jax
 import optax
@@ -100,7 +102,8 @@ def plan(
     if link is None:
         return own
     shapes = own._source.params
-    every, overlap, top_k = _hiding(link, shapes, workers)
+    hide = _hiding_on_sites if axis_name is None else _hiding_anywhere
+    every, overlap, top_k = hide(link, _payload_bytes(shapes), workers)
     others = {}
     if axis_name is not None:
         others["onebit_adam, after its warm-up"] = onebit_adam(
@@ -137,18 +140,34 @@ def _times(plan: Plan, link: Link) -> Times:
     return Times(plan.upload_per_step, plan.download_per_step, on_mesh, on_sites)
 
 
-def _hiding(link: Link, params: optax.Params, sites: int) -> tuple[int, int, int]:
-    """`every`, `overlap` and `top_k`. A long overlap costs loss, and so does a long round.
-
-    So latency may take a quarter of the shortest round that allows it, and all of it a half.
-    """
+def _payload_bytes(params: optax.Params) -> Callable[[int], int]:
     views = tuple(part.view for part in _architecture.read(params))
     layout = _shards.layout(jax.tree.leaves(params), None)
+    return functools.cache(lambda top_k: MatrixSigns(top_k, views).payload_bytes(layout))
+
+
+def _choices(link: Link, top_k_a_step: float) -> Iterator[tuple[int, int]]:
+    """`every` and `top_k`. A long round costs loss, and latency may take a quarter of one."""
     for every in (2**n for n in itertools.count(2)):
-        top_k = min(int(_TOP_K_A_STEP * every), _LARGEST_TOP_K)
+        top_k = min(int(top_k_a_step * every), _LARGEST_TOP_K)
         while top_k and 4 * link.agreeing <= every * link.step_time:
-            seconds = link.exchanging(MatrixSigns(top_k, views).payload_bytes(layout), sites)
-            if 2 * (overlap := math.ceil(seconds / link.step_time)) <= every:
-                return every, overlap, top_k
+            yield every, top_k
             top_k //= 2
-    raise AssertionError("The search has no end.")
+
+
+def _hiding_on_sites(link: Link, size: Callable[[int], int], sites: int) -> tuple[int, int, int]:
+    """`every`, `overlap` and `top_k`. A long overlap costs loss, so it is at most half a round."""
+    settings = (
+        (every, math.ceil(link.exchanging(size(top_k), sites) / link.step_time), top_k)
+        for every, top_k in _choices(link, _TOP_K_A_STEP)
+    )
+    return next(found for found in settings if 2 * found[1] <= found[0])
+
+
+def _hiding_anywhere(link: Link, size: Callable[[int], int], workers: int) -> tuple[int, int, int]:
+    """A mesh hides only an overlap of a whole round."""
+    return next(
+        (every, every, top_k)
+        for every, top_k in _choices(link, _LARGEST_TOP_K)
+        if link.agreeing + link.exchanging(size(top_k), workers) <= every * link.step_time
+    )

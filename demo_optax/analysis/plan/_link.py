@@ -70,7 +70,7 @@ class Link:
         return self.step_time + max(0.0, waiting) / timing.every
 
     def day(self, payload: float, snapshot: float, sites: int, timing: Timing) -> Day:
-        """It follows the rules by which sites poll, beat, cut their payloads and write snapshots."""
+        """By the rules with which sites poll, beat, cut their payloads and write snapshots."""
         length = timing.every * self.on_sites(payload, sites, timing)
         sealing, waited, polls = self.exchanging(payload, sites - 1) - self.round_trip, 0.0, 0.0
         while waited <= sealing:
@@ -113,7 +113,7 @@ class Advice:
         ]
         return (
             table(("estimate for a step", "upload", "download", "s, mesh", "s, sites"), rows)
-            + f"\nOn sites, local_demo(every={self.every}, overlap={self.overlap}, "
+            + f"\nlocal_demo(every={self.every}, overlap={self.overlap}, "
             f"top_k={self.top_k}) keeps this link hidden."
             + ("" if self.day is None else f"\n{self.day!r}")
         )

@@ -42,8 +42,8 @@ class Plan:
         download_per_step: The same for the download.
         link: None unless a link was given. Its `methods` maps names to a mean step's `upload` and
             `download`, and its seconds `on_mesh` and `on_sites`. Its `every`, `overlap` and `top_k`
-            keep the link hidden under `local_demo` on sites. For a site's recipe, its `day` has a
-            site's bytes to `upload` and `download`, and its `writes` and `reads`, in a day.
+            keep the link hidden under `local_demo`. For a site's recipe, its `day` has a site's
+            bytes to `upload` and `download`, and its `writes` and `reads`, in a day.
         peak: An estimate of the most bytes on one device: the weights, their gradients, the state
             and temporaries, without activations.
         room: None unless a card's memory was given. Its `left` is the bytes that remain for
