@@ -30,6 +30,8 @@ nav:
   - docs/choosing.md
   - docs/existing_loop.md
   - docs/sites.md
+  - docs/steering.md
+  - docs/stores.md
   - docs/memory.md
   - docs/clusters.md
   - docs/checkpoints.md

@@ -117,7 +117,9 @@ class Account:
         if self.flight:
             return None
         (steps, tokens), self._unsent = self._unsent, Work()
-        steps = min(steps or 1, self.run.every * (learner.applied + 1 if self.run.format > 1 else 1))
+        steps = min(
+            steps or 1, self.run.every * (learner.applied + 1 if self.run.format > 1 else 1)
+        )
         arrays, norm = learner.encode(top_k)
         payload = Header(learner.applied, steps, pace, learner.check()).write() + arrays
         known = norm if math.isfinite(norm) else None

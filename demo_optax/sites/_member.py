@@ -282,7 +282,11 @@ class Member:
         def plan() -> int:
             full, ballot = self._full(number), self.ledger.ballot
             if on_time:
-                return self.pacing.in_time(self.last, full)
+                steps, flight = self.pacing.in_time(self.last, full), self.account.flight
+                if flight and flight.ticket.made < number - 1 and self.ledger.uplink:
+                    upload_seconds = len(flight.parcel.payload) / self.ledger.uplink
+                    return self.pacing.after_a_miss(steps, upload_seconds)
+                return steps
             elapsed = self.ledger.runtime.now() - ballot.opened
             return self.pacing.in_what_is_left(self.last, full, elapsed)
 

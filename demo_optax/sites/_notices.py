@@ -11,6 +11,7 @@ from demo_optax.sites._runtime import log
 _ROUNDS_BETWEEN_REPEATS = 64
 # A site that computes for less than this share of a round is told so.
 _MOSTLY_IDLE = 0.5
+_OPPOSED = -0.04
 
 
 class Notices:
@@ -42,6 +43,12 @@ class Notices:
         for name, site in manifest.sites.items():
             if site.suspect and name in manifest.names:
                 self._suspect(manifest, name)
+        if own and own.score < _OPPOSED and not any(x.suspect for x in manifest.sites.values()):
+            text = (
+                f"{self.name} scores {own.score:.3f}, so the sites work against each other, and no "
+                "majority says which is broken. Compare their losses in status."
+            )
+            self._tell("opposed", number, text)
         if self.name in manifest.course.exclude:
             text = f"{self.name} is excluded, so its work has no weight until it is included again."
             self._tell("excluded", number, text)

@@ -9,6 +9,7 @@ from demo_optax.sites._records import Manifest
 _SLOWER, _SLOWER_WITH_TOKENS, _LATE = 1.1, 1.02, 0.05
 # One that enters a round half way aims well before its seal.
 _SAFE_SHARE = 0.75
+_CATCHING_UP = 1 / 8
 
 
 class Pacing:
@@ -30,6 +31,11 @@ class Pacing:
         # Where tokens are the weights, the rounds may differ, so that no time is lost to rounding.
         steps, self._remainder = divmod(full * leading / self.pace + self._remainder * tokens, 1)
         return max(1, int(steps))
+
+    def after_a_miss(self, steps: int, upload_seconds: float) -> int:
+        """A site that is late though its uplink is quick lags, and makes that up bit by bit."""
+        lags = self.keep_pace and upload_seconds < _CATCHING_UP * steps * self.pace
+        return max(1, int((1 - _CATCHING_UP) * steps)) if lags else steps
 
     def in_what_is_left(self, last: Manifest, full: int, elapsed: float) -> int:
         """For a round that began that many seconds ago. One step is enough to get into it."""

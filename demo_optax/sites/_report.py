@@ -87,10 +87,11 @@ def _sections(run: Run, status: Status, manifests: list[Manifest], axis: Axis) -
     rows = {name: _spans(steps, manifests, name) for name in status.sites}
     title = "Who was in which round"
     sections[title] = axis.bands(title, rows) + _charts.legend(_COLOURS)
-    scores = {
-        name: [(step, x.sites[name].score) for step, x in history if name in x.names and x.sites]
-        for name in status.sites
-    }
+    scores: dict[str, list[tuple[float, float]]] = {name: [] for name in status.sites}
+    for step, manifest in history:
+        for name in manifest.names:
+            if name in scores and manifest.standings[name].scored:
+                scores[name].append((step, manifest.standings[name].score))
     sections["Scores"] = axis.lines("Scores", scores, _site_colours(status, manifests))
     rates = ((step, manifest.numbers.get("learning_rate")) for step, manifest in history)
     single("Learning rate", [(step, rate) for step, rate in rates if rate is not None])

@@ -192,3 +192,11 @@ def test_a_checkpoint_with_no_room_for_its_payload_sends_it_again():
     world.amend(1, top_k=64)
     world.at(11, restart_in_mid_upload)
     assert len(run(world, Plan("a", link=Link(up=1)), Plan("b")).finished) == 2
+
+
+def test_a_site_that_lags_by_a_little_comes_back_on_time():
+    world = World(overlap=4, has_length=True)
+    for i in range(8):
+        world.start(Plan(f"joiner {i}", batch=8), 5 + 0.26 * i)
+    run(world, Plan("a", batch=512), Plan("b", batch=512))
+    assert all(len(x.entries) == 10 for x in world.manifests(16))

@@ -10,7 +10,8 @@ import demo_optax as dx
 from benchmarks.sites import age, crew, tiny
 from benchmarks.sites.company import Company, Member
 from demo_optax.sites import __main__ as command
-from demo_optax.sites import _scores
+from demo_optax.sites import _records, _scores
+from demo_optax.sites._notices import Notices
 from demo_optax.sites._records import Standing
 from tests.sites.test_training import KEPT
 
@@ -80,6 +81,17 @@ def suspects(scores, rates):
 )
 def test_who_is_suspect(scores, rates, expected):
     assert suspects(dict(zip("abcde", scores, strict=False)), rates) == expected
+
+
+def test_two_sites_that_work_against_each_other_are_both_warned(caplog):
+    run = _records.Run(2, 1, 8, {}, _records.Snapshot([]))
+    for score in (0.0, -0.08):
+        sites = dict.fromkeys("ab", Standing(score=score, scored=9))
+        manifest = _records.replace(run.before_the_first_round(), round=9, sites=sites)
+        Notices(run, "a", lambda text: None).landed(manifest, None)
+    assert [message[:45] for message in caplog.messages] == [
+        "a scores -0.080, so the sites work against ea"
+    ]
 
 
 @pytest.mark.slow
