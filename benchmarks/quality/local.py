@@ -60,7 +60,7 @@ WORKERS = {
     n: (with_workers("local_demo", 0.016, n), with_workers("adamw", 0.006, n, **ADAMW.settings))
     for n in (2, 8, 16)
 }
-# Each has the gain `1 − outer_momentum`, unless it names another.
+# Each has the gain `1 − outer_momentum`, unless it names another. The last has the default.
 OVERLAP_SEARCH = [
     variant(rate, **RARE, overlap=4, **({"outer_gain": 23 / 32, "fast_muon": True} | settings))
     for rate, settings in (
@@ -75,7 +75,7 @@ OVERLAP_SEARCH = [
         (0.008, {"outer_gain": 0.9}),
         (0.008, {"fast_muon": False}),
     )
-]
+] + [dataclasses.replace(SITES, rate=0.0062)]
 TINY_BATCHES = [
     dataclasses.replace(mini("local_demo", rate, **settings), workers=16)
     for rate, settings in (

@@ -17,6 +17,7 @@ from demo_optax.sites._payloads import Parcel, Sealed
 from demo_optax.sites._records import Manifest
 
 _SHORTEST_POLL, _LONGEST_POLL, _LONGEST_REST = 0.02, 0.5, 30.0
+_LAST_WORD_SECONDS = 2.0
 # In a long round: the polls while a seal is due, and those that look for late payloads.
 POLLS_A_ROUND, RESTS_A_ROUND = 100, 8
 
@@ -98,6 +99,9 @@ class Ledger:
         keys = [] if self.ballot.before.last else keys
         tasks = [self.runtime.spawn(self.store.put, key, b"") for key in keys]
         self.runtime.finish([*tasks, *([self._own.resolved] if self._own else [])], seconds)
+        if (own := self._own) and own.upload and not own.upload.done():
+            key = self.seat.sender.key(self.ballot.number, word)
+            self.runtime.finish([self.runtime.spawn(self.store.put, key, b"")], _LAST_WORD_SECONDS)
 
     def close(self) -> None:
         self._closed, self._own = True, None

@@ -59,14 +59,15 @@ def write_piece(store: Store, run: Run, key: str, data: bytes, progress: Progres
 
 def write_start(store: Store, run: Run, leaf: memoryview, progress: Progress) -> list[Digest]:
     """One leaf of the first snapshot. Sites that start from the same weights share the work."""
+    digests = list(map(_format.digest, parts := pieces(leaf)))
+    distinct = dict(zip(digests, parts, strict=True))
 
-    def write(piece: memoryview) -> Digest:
-        key = f"{MILESTONES}w/0/{(sha256 := _format.digest(piece))}"
-        if not store.has(key):
-            write_piece(store, run, key, bytes(piece), progress)
-        return sha256
+    def write(sha256: Digest) -> None:
+        if not store.has(key := f"{MILESTONES}w/0/{sha256}"):
+            write_piece(store, run, key, bytes(distinct[sha256]), progress)
 
-    return store.runtime.each(write, pieces(leaf), at_once=4)
+    store.runtime.each(write, list(distinct), at_once=4)
+    return digests
 
 
 def file_records(files: Mapping[str, bytes]) -> dict[str, File]:

@@ -200,3 +200,17 @@ def test_a_site_that_lags_by_a_little_comes_back_on_time():
         world.start(Plan(f"joiner {i}", batch=8), 5 + 0.26 * i)
     run(world, Plan("a", batch=512), Plan("b", batch=512))
     assert all(len(x.entries) == 10 for x in world.manifests(16))
+
+
+def test_no_one_waits_for_an_upload_that_its_leaving_site_cuts_off():
+    world = World(overlap=4, grace=30, has_length=True, rounds=4)
+
+    def interrupt():
+        life = world.lives["c"]
+        life.start(
+            lambda: (life.member.leave(life.learner.round, 0.1, finished=False), life.kill())
+        )
+
+    world.at(2.6, interrupt)
+    run(world, Plan("a"), Plan("b"), Plan("c", link=Link(up=0.1)))
+    assert world.lives["a"].ends[4] < 5 * EVERY * STEP

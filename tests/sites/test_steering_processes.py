@@ -69,7 +69,9 @@ def test_a_run_is_steered_from_start_to_end(place, tmp_path, monkeypatch):
     for name, value in place.variables.items():
         monkeypatch.setenv(name, value)
     commands = [["status", place.url, "--json"], ["export", place.url, tmp_path / "model"]]
+    commands.append(["report", place.url, tmp_path / "page.html"])
     codes, logs = run_together([["-m", "demo_optax.sites", *x] for x in commands], tmp_path)
-    assert codes == [0, 0] and json.loads(logs[0])["tokens"] == status.tokens
+    assert codes == [0, 0, 0] and json.loads(logs[0])["tokens"] == status.tokens
+    assert "rewind to 160" in (tmp_path / "page.html").read_text(encoding="utf-8")
     exported = safetensors.numpy.load_file(tmp_path / "model")
     np.testing.assert_array_equal(exported["blocks.0.qkv"], weights["blocks"][0]["qkv"])
