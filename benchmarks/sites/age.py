@@ -14,7 +14,7 @@ from benchmarks import measure
 from benchmarks.sites import mock_s3, stores
 from demo_optax.sites import _records, _report
 
-ROUNDS = 12
+ROUNDS = 40
 TX, PARAMS = dx.local_demo(0.01, every=1, top_k=2048), {"w": jnp.ones((16, 16))}
 
 

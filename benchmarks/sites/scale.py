@@ -40,6 +40,7 @@ def round_cost(place: Any, sites: int, learner: _learner.JaxLearner, rounds: int
         payload = _format.Header(number, 16, 0.0, (1.0, 0.0, 0.0)).write() + body
         ticket = _format.Ticket(ledger.seat.sender, _format.digest(payload), number)
         ledger.offer(ticket, Parcel(Offer(norm), payload), cut_short=False)
+        ledger.end_round(number)
         return ledger.sealed(number)
 
     agreeing = []

@@ -60,7 +60,7 @@ class Ballot:
         self._rewind: int | None = None
         self._reading: Future[tuple[Course, int | None]] | None = None
         self._tardy: set[Name] = set()
-        self._founders: set[Sender] | None = None
+        self._starters: set[Sender] | None = None
         self._deadline = self._reminder = self._moment = self._turn = self._began = math.inf
 
     @property
@@ -114,7 +114,7 @@ class Ballot:
             self._reading.result() if self._reading else (self._course, None)
         )
         present = {name: self._judge(*parcel) for name, parcel in self._parcels.items()}
-        late = self.before.standings.keys() - present.keys()
+        late = self._expected()[0] - present.keys()
         if self._rewind is not None:
             present, late = {}, set()
         elif not self._is_complete(set(present), cut_short, now):
@@ -138,7 +138,7 @@ class Ballot:
 
     def _incarnation(self, name: Name) -> int:
         offered = self._parcels[name][0].sender.incarnation if name in self._parcels else 0
-        joined = dict(self._founders or ()).get(name, 0)
+        joined = dict(self._starters or ()).get(name, 0)
         return max(offered, joined, self.before.standings.get(name, Standing()).incarnation)
 
     def _said(self, *words: str) -> set[Name]:
@@ -153,10 +153,10 @@ class Ballot:
     def _expected(self) -> tuple[set[Name], set[Name]]:
         if self.number:
             return _rules.expected(self.before, self._course)
-        if self._founders is None:
+        if self._starters is None:
             joined = _presence.newest(self.store).values()
-            self._founders = {x for x in joined if not _presence.read(self.store, x).left}
-        return {name for name, _ in self._founders}.difference(self._course.exclude), set()
+            self._starters = {x for x in joined if not _presence.read(self.store, x).left}
+        return {name for name, _ in self._starters}.difference(self._course.exclude), set()
 
     def _is_complete(self, present: set[Name], cut_short: bool, now: float) -> bool:
         away, quorum = self._away(), self._course.quorum or self.seat.quorum
@@ -176,10 +176,11 @@ class Ballot:
                 self._watch(absent)
             self._report(now, present, "the sites that bring most of the tokens", absent)
             return False
-        if not self.number and trusted and self._brings_tokens():
-            # No one knows yet who brings the most, and a large site's first round is long.
-            self._watch(trusted)
-            self._report(now, present, "all sites that have joined", trusted)
+        founder = trusted & {self.seat.run.founder or ""}
+        if not self.number and founder and self._brings_tokens():
+            # No one knows yet who brings the most, and the founder is likeliest to.
+            self._watch(founder)
+            self._report(now, present, "the founder", founder)
             return False
         self._moment = min(self._moment, max(now + self._courtesy(), self._earliest()))
         if now >= self._moment and self.seat.keep_pace and _rules.uses_tokens(self.before.sites):

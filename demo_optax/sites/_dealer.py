@@ -5,16 +5,14 @@ A site claims blocks of indices, each by creating the next record in `t/`. Befor
 """
 
 import collections
-import contextlib
 import threading
 from concurrent.futures import Future
 
 import numpy as np
 
 from demo_optax.sites import _format, _history, _payloads, _records
-from demo_optax.sites._blobs import Gone
 from demo_optax.sites._follower import Lead
-from demo_optax.sites._format import Name, Ticket
+from demo_optax.sites._format import Name
 from demo_optax.sites._records import Claim, Intent, Place, Standing
 from demo_optax.sites._store import Store
 
@@ -30,13 +28,8 @@ def last_place(store: Store, name: Name) -> Place:
         return 0, 0
     _history.require_format_2(store, run, "deal examples")
     last = _history.latest(store, run)
-    places, number = [last.sites.get(name, Standing()).place], last.round + 1
-    for path in store.listing(f"p/{number}"):
-        ticket = _format.parse_payload_name(path, number)
-        if isinstance(ticket, Ticket) and ticket.sender.name == name:
-            with contextlib.suppress(Gone):
-                places.append(_payloads.read_offer(store, ticket).place)
-    return max(places)
+    offered = (offer.place for _, offer in _payloads.stored_offers(store, last.round + 1, name))
+    return max([last.sites.get(name, Standing()).place, *offered])
 
 
 class Dealer:

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import math
 from concurrent.futures import Future
+from typing import Any
 
 from demo_optax.sites import _history, _payloads, _records, _rules
 from demo_optax.sites._ballot import Ballot, Seat
@@ -55,7 +56,8 @@ class Ledger:
         self.ballot = Ballot(seat, before, self.runtime.now(), witnessed=False)
         self.applied, self.uplink = applied, 0.0
         self._own: _Own | None = None
-        self._awaited, self._closed = -1, False
+        # The last round that the trainer has waited for, and the last that it has computed.
+        self._awaited, self._computed, self._closed = -1, -1, False
         self._wake, self._opened = Future[None](), Future[None]()
         self.runtime.background(self._follow)
 
@@ -66,6 +68,11 @@ class Ledger:
         # Beside the upload, so that it adds no round trip to the round.
         self.ballot.read_amendments()
         self._start_upload(own)
+
+    def end_round(self, number: int) -> None:
+        """Only now may this site seal it. A late payload alone starts no round."""
+        self._computed = number
+        _signal(self._wake)
 
     def withdraw(self) -> None:
         self._own = None
@@ -97,9 +104,11 @@ class Ledger:
         # The round may be sealed with this site's payload before anyone sees the first of these.
         keys = [self.seat.sender.key(n, word) for n in (first, first + 1)]
         keys = [] if self.ballot.before.last else keys
-        tasks = [self.runtime.spawn(self.store.put, key, b"") for key in keys]
-        self.runtime.finish([*tasks, *([self._own.resolved] if self._own else [])], seconds)
-        if (own := self._own) and own.upload and not own.upload.done():
+        tasks: list[Future[Any]] = [self.runtime.spawn(self.store.put, key, b"") for key in keys]
+        if (own := self._own) and own.upload:
+            tasks.append(own.resolved if self._computed >= self.ballot.number else own.upload)
+        self.runtime.finish(tasks, seconds)
+        if own and own.upload and not own.upload.done():
             key = self.seat.sender.key(self.ballot.number, word)
             self.runtime.finish([self.runtime.spawn(self.store.put, key, b"")], _LAST_WORD_SECONDS)
 
@@ -150,10 +159,7 @@ class Ledger:
         while not self._closed:
             woken, self._wake = self._wake.done(), Future()
             own = self._standing_offer(ballot)
-            # A late payload counts without its sender's help, who is computing the round.
-            active = self._awaited >= ballot.number or bool(
-                own and own.ticket.made >= ballot.number
-            )
+            active = max(self._awaited, self._computed if own else -1) >= ballot.number
             must_offer = own is not None and own.offered_in < ballot.number
             if must_offer or (active and (woken or not was_active)) or self.runtime.now() >= due:
                 if manifest := self._poll(ballot, own):

@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from demo_optax.sites import _follower, _format, _lines, _proposal, _rules, _scribe
-from demo_optax.sites._account import Account, Learner
+from demo_optax.sites import _follower, _format, _lines, _payloads, _proposal, _rules, _scribe
+from demo_optax.sites._account import Account, Flight, Learner
 from demo_optax.sites._ballot import Seat
 from demo_optax.sites._blobs import Gone
 from demo_optax.sites._follower import Follower, Lead
@@ -104,10 +104,7 @@ class Member:
             self.account.restore(learner, self.terms.payload_bytes(self.landed.course.top_k))
         self._catch_up(learner, reload=fresh)
         learner.run = self.run.id
-        if self.lease:
-            self._take_a_seat(learner)
-        if self.account.flight:
-            self._offer_again()
+        self.lead(lambda: self._take_a_seat(learner))
         # The open round may need the payload that a checkpoint had no room for.
         owes = learner.round > self.last.round + 1 and not self.account.flight
         if self.last.round >= learner.round or owes:
@@ -124,13 +121,17 @@ class Member:
         self.ledger = Ledger(seat, self.last, learner.applied)
         counted = self.last.sites[self.name].counted if self.name in self.last.sites else 0
         self._trained_before = max(self._trained_before, counted - self.account.trained)
+        if self.account.flight:
+            self._offer_again(self.account.flight)
+            self.ledger.end_round(learner.round - 1)
 
-    def _offer_again(self) -> None:
-        """A payload from a checkpoint, which holds no offer. Its norm is in the payload itself."""
-        if self.ledger and (flight := self.account.flight):
+    def _offer_again(self, flight: Flight) -> None:
+        """A checkpoint holds a payload without its offer, which an earlier life may have stored."""
+        offer = _payloads.earlier_offer(self.lease.store, self.run, flight.ticket)
+        if offer is None:
             norm = self.terms.norm(flight.parcel.payload, self.landed.course.top_k)
             offer = Offer(norm if math.isfinite(norm) else None)
-            self.ledger.offer(flight.ticket, flight.parcel._replace(offer=offer), cut_short=False)
+        self.ledger.offer(flight.ticket, flight.parcel._replace(offer=offer), cut_short=False)
 
     def advance(self, learner: Learner) -> None:
         """Lands the last round, or ends this one, or both."""
@@ -174,6 +175,8 @@ class Member:
         # Format 1 takes no late payload.
         if not self.ended and not (late and self.run.format == 1):
             self._send(learner)
+        if self.ledger:
+            self.ledger.end_round(number)
         is_last = _rules.is_last(self.run, self.landed.course, number)
         if not (self.ended or late) and (is_last or not self.timing.overlap):
             self._land(learner)

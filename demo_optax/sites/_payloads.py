@@ -1,12 +1,13 @@
 """Payloads on their way to and from the store."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from demo_optax.sites import _blobs, _format, _records
 from demo_optax.sites._blobs import Gone, Progress
-from demo_optax.sites._format import Ticket
+from demo_optax.sites._format import Name, Ticket
 from demo_optax.sites._records import Manifest, Offer, Run
 from demo_optax.sites._store import Store
 
@@ -62,11 +63,22 @@ def _offer_in(data: bytes, ticket: Ticket) -> Offer:
         raise Unsound(ticket.key, "its offer cannot be read") from None
 
 
-def read_offer(store: Store, ticket: Ticket) -> Offer:
-    """Without most of its payload."""
-    data = _blobs.read_first_part(store, ticket.key, 2 * _format.LONGEST_RECORD)
-    progress = Progress(store, "Downloading an offer", size := _payload_start(data))
-    return _offer_in(_blobs.read_rest(store, data, ticket.rest, size, progress), ticket)
+def stored_offers(store: Store, number: int, name: Name) -> Iterator[tuple[Ticket, Offer]]:
+    """A name's in a round's folder, each without most of its payload."""
+    for path in store.listing(f"p/{number}"):
+        ticket = _format.parse_payload_name(path, number)
+        if isinstance(ticket, Ticket) and ticket.sender.name == name:
+            with contextlib.suppress(Gone):
+                data = _blobs.read_first_part(store, ticket.key, 2 * _format.LONGEST_RECORD)
+                progress = Progress(store, "Downloading an offer", size := _payload_start(data))
+                data = _blobs.read_rest(store, data, ticket.rest, size, progress)
+                yield ticket, _offer_in(data, ticket)
+
+
+def earlier_offer(store: Store, run: Run, ticket: Ticket) -> Offer | None:
+    """That of the same payload, from any life of its sender."""
+    stored = stored_offers(store, ticket.made, ticket.sender.name) if run.format > 1 else ()
+    return next((offer for other, offer in stored if other.sha256 == ticket.sha256), None)
 
 
 def download(store: Store, run: Run, ticket: Ticket, size: int) -> Parcel:

@@ -53,7 +53,7 @@ class Seen(NamedTuple):
 
     Attributes:
         present: Each site's payload, or why it cannot count.
-        late: The sites that were missed, or kept the others waiting.
+        late: The sites that were waited for in vain, or too long.
         away: Those that have left or died.
         course: The settings after the new amendments, and `rewind` the milestone of one.
         seconds: Since the round before was sealed, or 0 if this site did not see that.
@@ -148,14 +148,15 @@ def _standings(
                 pace=entry.pace or site.pace,
                 batch=round(offer.tokens / entry.steps, 3) or site.batch,
                 uplink=offer.uplink or site.uplink,
-                late=before.round + 1 if entry.age else site.late,
                 away=False,
                 place=max(offer.place, site.place),
                 metrics=offer.metrics or site.metrics,
             )
-        away = site.away or name in seen.away
-        late = before.round + 1 if name in seen.late and not away else site.late
-        sites[name] = _records.replace(site, late=late, away=away)
+        site = _records.replace(site, away=site.away or name in seen.away)
+        if name in seen.late and not site.away:
+            strikes = _rules.strikes_after(site, before.round + 1)
+            site = _records.replace(site, late=before.round + 1, strikes=strikes)
+        sites[name] = site
     given = {name: x.offer.scores for name, x in sound.items()}
     return _scores.updated(sites, given, _rules.rates(sites, seen.course))
 

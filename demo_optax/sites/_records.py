@@ -108,7 +108,7 @@ class Standing(Record, frozen=True):
         pace: Its seconds a step, or 0 if that is not known yet.
         batch: Its tokens a step, or 0 if it does not say.
         counted: All its tokens that have counted, or its steps if it gives none.
-        late: The last round that it was late for.
+        late: The last round in which it was waited for too long, and `strikes` how often lately.
         away: Whether it has left, or its heartbeat has stopped.
         score: The running mean of the others' median score for it, and `scored` their count.
         suspect: Whether that is far below the rest's.
@@ -120,6 +120,7 @@ class Standing(Record, frozen=True):
     uplink: Size = 0.0
     counted: Count = 0
     late: Count | None = None
+    strikes: Count = 0
     away: bool = False
     score: float = 0.0
     scored: Count = 0

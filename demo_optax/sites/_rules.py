@@ -10,8 +10,8 @@ from demo_optax.sites import _format
 from demo_optax.sites._format import Name, Ticket
 from demo_optax.sites._records import Course, Manifest, Run, Standing
 
-# A site that was late gets no grace for this many rounds.
-_DISTRUSTED_ROUNDS = 16
+# A site that was late gets no grace for this many rounds, and twice as many each further time.
+_DISTRUSTED_ROUNDS, _MOST_STRIKES = 16, 8
 # One that has missed more rounds than this is not expected at all.
 _MISSED_ROUNDS = 2
 # A site that brings this share of a leader's tokens leads too.
@@ -79,16 +79,23 @@ def has_majority(before: Manifest, course: Course, present: Collection[Name]) ->
     return not found or 2 * sum(found.get(name, 0.0) for name in present) > sum(found.values())
 
 
+def _distrusted_rounds(site: Standing) -> int:
+    return _DISTRUSTED_ROUNDS * 2 ** (min(max(1, site.strikes), _MOST_STRIKES) - 1)
+
+
+def strikes_after(site: Standing, number: int) -> int:
+    """If it is late for that round. A long spell on time clears the earlier ones."""
+    lately = site.late is not None and number - site.late < 4 * _distrusted_rounds(site)
+    return site.strikes + 1 if lately else 1
+
+
 def expected(before: Manifest, course: Course) -> tuple[set[Name], set[Name]]:
     """The sites that get a grace, since they have been on time, and those that get a moment."""
-    trusted, others = set(), set()
+    trusted, others = set[Name](), set[Name]()
     for name, site in before.standings.items():
-        if site.away or name in course.exclude:
-            continue
-        if site.late is None or before.round - site.late >= _DISTRUSTED_ROUNDS:
-            trusted.add(name)
-        elif _recent(before, name):
-            others.add(name)
+        if not site.away and name not in course.exclude and _recent(before, name):
+            on_time = site.late is None or before.round - site.late >= _distrusted_rounds(site)
+            (trusted if on_time else others).add(name)
     return trusted, others
 
 

@@ -68,10 +68,11 @@ class Conservation:
                 self.landed[step] = number
 
     def _check_weight(self, manifest, entry, sent):
-        """A checkpoint does not say what its earlier rounds had left unsent."""
-        if sent.life.learner.restored or entry.name in manifest.course.exclude:
+        """A checkpoint holds no tokens, and an empty payload weighs a step."""
+        restored = sent.life.learner.restored or not _is_from(entry, sent.life)
+        if restored or not sent.progress or entry.name in manifest.course.exclude:
             return
-        weight = max(1, len(sent.progress)) * (sent.life.plan.batch or 1)
+        weight = len(sent.progress) * (sent.life.plan.batch or 1)
         if manifest.format == 1:
             weight = min(weight, self.world.every)
         require(entry.share == weight, f"round {manifest.round} is not weighted by its tokens")
@@ -109,6 +110,10 @@ class Conservation:
         return sum(step in self.landed for step in steps) / len(steps)
 
 
+def _is_from(entry, life):
+    return entry.incarnation == life.lease.sender.incarnation
+
+
 def idle_share(life, first_round=3):
     """Of the time from then to its last step, without what it spends evaluating."""
     start, end = life.ends[min(n for n in life.ends if n >= first_round)], max(life.steps.values())
@@ -131,7 +136,11 @@ def check_liveness(world):
 def check_examples(world):
     """No two sites train on one example, and a site repeats only what had not reached the run."""
     audit, owners, reached = world.conservation, {}, set()
-    sent = list(map(audit.find, itertools.chain(*audit.rounds.values())))
+    # What a later life sends from a checkpoint had not reached the run at the crash.
+    pairs = (
+        zip(x.entries, audit.rounds[x.round], strict=True) for x in world.manifests() if x.entries
+    )
+    sent = [audit.find(x) for e, x in itertools.chain(*pairs) if _is_from(e, audit.find(x).life)]
     for life in world.history:
         delivered = {step for x in sent if x.life is life for step in x.progress}
         for step in life.steps:

@@ -67,10 +67,10 @@ class World(Universe):
     def size_at(self, top_k):
         return self.payload_bytes * (top_k or 32) // 32
 
-    def draft(self):
+    def draft(self, founder):
         steps = int(self.rounds * self.every * self.has_length)
         own = {"steps": steps, "keep_every": self.keep_every, "local_demo": LOCAL_DEMO}
-        return Run(self.format, 0, self.every, {}, Snapshot([]), **own)
+        return Run(self.format, 0, self.every, {}, Snapshot([]), founder, **own)
 
     def start(self, plan, time=0.0, checkpoint=None):
         def begin():
@@ -146,7 +146,9 @@ class Life(Clock):
         self.learner = learner = Chain(self, world.random.randbytes(16))
         if self.checkpoint:
             self.learner = dataclasses.replace(self.checkpoint, life=self, restored=self.checkpoint)
-        run = _history.read_run(store) or _founding.found(store, call, learner, world.draft(), {})
+        run = _history.read_run(store) or _founding.found(
+            store, call, learner, world.draft(self.name), {}
+        )
         # The library founds no run of format 1, which has no prefix for milestones.
         for key in list(world.objects.below["m"]) * (world.format == 1):
             world.objects.store(key.removeprefix("m/"), world.objects[key])

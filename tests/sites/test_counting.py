@@ -58,7 +58,8 @@ def test_with_no_overlap_no_one_waits_for_a_site_again_and_again(trouble, batch)
 def test_tokens_are_the_weights_and_a_quick_small_site_sets_no_pace(overlap, caplog):
     world = World(overlap=2 * overlap, every=16, has_length=True)
     labs = [Plan("a", 0.5, batch=4096), Plan("b", 0.5, batch=4096)]
-    check_work_counts(run(world, *labs, Plan("laptop", 0.05, batch=32)), "ab")
+    world.start(Plan("laptop", 0.05, batch=32), 1)
+    check_work_counts(run(world, *labs), "ab")
     for manifest in world.manifests()[2:]:
         assert [(e.steps, e.share) for e in manifest.entries] == [
             (16, 65536),
@@ -89,7 +90,7 @@ def test_three_labs_and_twenty_volunteers(monkeypatch):
     """A payload of 34 MB is 20 kB here, and a snapshot of 4.4 GB in proportion."""
     monkeypatch.setattr(_snapshots, "PIECE_BYTES", 20_000)
     sizes = {"payload_bytes": 20_000, "shared_bytes": 130 * 20_000, "turn": 5, "patience": 2e4}
-    world = World(overlap=32, every=64, rounds=36, grace=30, has_length=True, **sizes)
+    world = World(overlap=32, every=64, rounds=30, grace=30, has_length=True, **sizes)
     rng, step = np.random.default_rng(0), 300 / 64
 
     def link(up, down):
@@ -98,7 +99,9 @@ def test_three_labs_and_twenty_volunteers(monkeypatch):
     for name, slower, up in zip("abc", (1, 1.15, 1.4), (100, 100, 50), strict=True):
         world.start(Plan(name, slower * step, link(up, 500), batch=2**18))
     # Their tokens a second are from a tenth to a thirtieth of the first lab's.
-    shares, ups, downs = (np.geomspace(*ends, 20) for ends in ((10, 30), (5, 100), (50, 500)))
+    shares, ups, downs = (
+        np.geomspace(*ends, 20).tolist() for ends in ((10, 30), (5, 100), (50, 500))
+    )
     for i, (share, up, down) in enumerate(zip(rng.permutation(shares), ups, downs, strict=True)):
         slower = float(rng.choice([0.5, 1, 3, share]))
         plan = Plan(f"v{i:02}", slower * step, link(up, down), batch=int(2**18 * slower / share))
