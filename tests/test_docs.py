@@ -68,8 +68,11 @@ def test_the_figures_in_prose_are_the_records():
     def row(record, title, label):
         return next(row for row in pages.rows(record, title) if label in row.values())
 
-    race = row("site_race.json", "Seconds to a validation loss of 2.2", "local_demo")
-    slow, fast = (race[f"× sooner at {rate} Mbit/s"] for rate in (20, 100))
+    def sooner_than(name):
+        race = pages.rows("site_race.json", "Seconds to a validation loss of 2.2")
+        slow, fast = (row["× ours"] for row in race if row["optimizer"] == name)
+        return f"{slow:.1f}× at 20 Mbit/s, and {fast:.1f}× at 100"
+
     calm, eventful = (
         row("site_faults.json", "Runs", name)["loss"] for name in ("undisturbed", "with the events")
     )
@@ -78,7 +81,11 @@ def test_the_figures_in_prose_are_the_records():
     adamw = [float(r["loss"]) for r in pages.rows("quality.md", "The search for AdamW's settings")]
     assert adamw[9] - adamw[0] < 0.01
     phrases = {
-        "README.md": [f"{slow:.1f}× at 20 Mbit/s, and {fast:.1f}× at 100", f"{peak:.2f}× AdamW's"],
+        "README.md": [
+            sooner_than("DiLoCo"),
+            sooner_than("AdamW, bfloat16"),
+            f"{peak:.2f}× AdamW's",
+        ],
         "docs/benchmarks.md": [
             f"loss of {eventful:.2f}, against {calm:.2f} undisturbed",
             f"At {recipe}× fewer bytes",
