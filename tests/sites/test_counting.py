@@ -28,6 +28,7 @@ def check_work_counts(world, leaders):
     assert min(counted.values()) >= 0.9 and max(idle.values()) <= 0.05, (counted, idle)
 
 
+@pytest.mark.long
 @with_and_without_tokens
 @pytest.mark.parametrize("event", ["a pause", "joining"])
 def test_an_upload_of_most_of_a_round_counts_after(event, batch):
@@ -41,6 +42,7 @@ def test_an_upload_of_most_of_a_round_counts_after(event, batch):
     assert max(auditors.idle_share(world.lives[name], 10) for name in "ab") < 0.05
 
 
+@pytest.mark.long
 @with_and_without_tokens
 @pytest.mark.parametrize("trouble", [{"link": Link(up=1 / 40)}, {"evaluates": 45}], ids=str)
 def test_with_no_overlap_no_one_waits_for_a_site_again_and_again(trouble, batch):

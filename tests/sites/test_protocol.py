@@ -237,6 +237,7 @@ def test_the_run_outlives_its_store_and_all_its_sites(overlap, caplog):
     assert "has c, and needs a quorum of 2. Waiting for a, b." in caplog.text
 
 
+@pytest.mark.long
 @all_overlaps
 def test_an_old_run_costs_and_stores_no_more_than_a_young_one(overlap):
     def costs(rounds):

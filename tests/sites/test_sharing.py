@@ -227,6 +227,8 @@ def test_a_late_payload_is_decoded_as_of_its_own_round():
 def test_a_site_that_is_ended_while_it_waits_costs_the_others_nothing(ending, tmp_path):
     """With a quorum of 2 and a grace of an hour, the other site would wait for ever or an hour."""
     calls, number = [], signal.SIGTERM if ending == "SIGTERM" else signal.SIGINT
+    # A job in the background starts with SIGINT ignored.
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
     before = signal.signal(signal.SIGTERM, handler := lambda *_: calls.append(1))
 
     def end_it_once_it_waits():
@@ -242,6 +244,7 @@ def test_a_site_that_is_ended_while_it_waits_costs_the_others_nothing(ending, tm
     except KeyboardInterrupt:
         assert ending == "Ctrl-C"
     finally:
+        signal.signal(signal.SIGINT, interrupt)
         assert signal.signal(signal.SIGTERM, before) is handler
     with dx.sites.join(tmp_path, diloco(), name="b", grace=3600) as site:
         assert (
