@@ -9,7 +9,7 @@ from typing import Any
 from demo_optax.sites import _amendments, _format, _history, _presence, _proposal, _records, _rules
 from demo_optax.sites._blobs import Gone
 from demo_optax.sites._format import Farewell, Header, Name, Sender, Ticket
-from demo_optax.sites._payloads import Downloads, Parcel, Unsound
+from demo_optax.sites._payloads import Downloads, Parcel, Unsound, listed
 from demo_optax.sites._proposal import Seen, Sound, Terms
 from demo_optax.sites._records import Course, Entry, Manifest, Run, Standing
 from demo_optax.sites._runtime import REMINDER, log
@@ -76,8 +76,7 @@ class Ballot:
 
     def look(self) -> None:
         """Lists the round, and starts to download each name's latest payload."""
-        listed = self.store.listing(f"p/{self.number}")
-        found = [_format.parse_payload_name(name, self.number) for name in listed]
+        found = listed(self.store, self.number)
         self._farewells = [x for x in found if isinstance(x, Farewell)]
         self.tickets = [x for x in found if isinstance(x, Ticket)]
         ordered = sorted(self.tickets, key=lambda x: (x.sender, x.made))

@@ -6,7 +6,8 @@ from demo_optax.sites._records import Line
 
 # As shares of the schedule's peak: how closely a line follows it, and how far two may differ.
 _FOLLOWS, _AGREES = 1e-5, 1e-4
-_ALWAYS_EXACT = np.array([0, *(2**i for i in range(31))])
+# A run's settings hold a schedule's values at these steps, so a line keeps them exactly.
+SAMPLED_STEPS = np.array([0, *(2**i for i in range(31))], np.int32)
 _EVERY_STEP_UNTIL, _STEPS_AN_OCTAVE = 2**16, 256
 
 
@@ -31,7 +32,7 @@ def through(steps: np.ndarray, values: np.ndarray) -> Line:
     steps, values = steps[finite], values[finite].astype(np.float64)
     if not len(steps):
         return [(0, 0.0)]
-    kept = np.union1d(np.flatnonzero(np.isin(steps, _ALWAYS_EXACT)), [0, len(steps) - 1])
+    kept = np.union1d(np.flatnonzero(np.isin(steps, SAMPLED_STEPS)), [0, len(steps) - 1])
     allowed = _FOLLOWS * _scale(values)
     while True:
         wrong = np.abs(np.interp(steps, steps[kept], values[kept]) - values) > allowed

@@ -25,6 +25,10 @@ from demo_optax.sites._records import Offer, Run
 from demo_optax.sites._runtime import log
 
 _MOST_RELOADS_IN_A_ROW = 3
+FROM_ANOTHER_RUN = (
+    "opt_state is from a run that this store does not hold. Give that run's store, or pass "
+    "site.tx.init(params) to start from its weights alone."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,10 +97,7 @@ class Member:
         """Catches up with the run, from a fresh state or from a checkpoint."""
         fresh, self.last = not learner.run, self.follower.latest(0)
         if not fresh and (learner.run != self.run.id or learner.applied > self.last.round + 1):
-            raise ValueError(
-                "opt_state is from a run that this store does not hold. Give that run's store, or "
-                "pass site.tx.init(params) to start from its weights alone."
-            )
+            raise ValueError(FROM_ANOTHER_RUN)
         if self.ledger:
             self.ledger.close()
         self.landed = self.follower.after(learner.applied)
@@ -159,8 +160,7 @@ class Member:
             return False
 
         def have_left() -> bool:
-            listed = self.lease.store.listing(f"p/{learner.round}")
-            found = (_format.parse_payload_name(name, learner.round) for name in listed)
+            found = _payloads.listed(self.lease.store, learner.round)
             return leaders <= {x.sender.name for x in found if isinstance(x, Farewell)}
 
         return self.lead(have_left)

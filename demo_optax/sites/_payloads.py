@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from demo_optax.sites import _blobs, _format, _records
 from demo_optax.sites._blobs import Gone, Progress
-from demo_optax.sites._format import Name, Ticket
+from demo_optax.sites._format import Farewell, Name, Ticket
 from demo_optax.sites._records import Manifest, Offer, Run
 from demo_optax.sites._store import Store
 
@@ -63,10 +63,15 @@ def _offer_in(data: bytes, ticket: Ticket) -> Offer:
         raise Unsound(ticket.key, "its offer cannot be read") from None
 
 
+def listed(store: Store, number: int) -> list[Ticket | Farewell]:
+    """What a round's folder holds, without stray files."""
+    found = (_format.parse_payload_name(path, number) for path in store.listing(f"p/{number}"))
+    return [x for x in found if x is not None]
+
+
 def stored_offers(store: Store, number: int, name: Name) -> Iterator[tuple[Ticket, Offer]]:
     """A name's in a round's folder, each without most of its payload."""
-    for path in store.listing(f"p/{number}"):
-        ticket = _format.parse_payload_name(path, number)
+    for ticket in listed(store, number):
         if isinstance(ticket, Ticket) and ticket.sender.name == name:
             with contextlib.suppress(Gone):
                 data = _blobs.read_first_part(store, ticket.key, 2 * _format.LONGEST_RECORD)

@@ -13,9 +13,9 @@ from demo_optax._layout._labels import Labels
 from demo_optax.exchange import _stored
 from demo_optax.optimizers import _local_recipe
 from demo_optax.rounds.equations import Recipe
+from demo_optax.sites._lines import SAMPLED_STEPS
 from demo_optax.sites._records import Leaf, Run, printable
 
-_SAMPLED_STEPS = np.array([0, *(2**i for i in range(31))], np.int32)
 _MOST_NAMED = 3
 
 
@@ -33,7 +33,7 @@ def describe(
     found |= {"lookahead": recipe.lookahead, "decay": recipe.decay}
     for name, value in (recipe.settings or _behaviour(recipe, shared)).items():
         if callable(value) and not has_length:
-            samples = zip(_SAMPLED_STEPS, (value(step) for step in _SAMPLED_STEPS), strict=True)
+            samples = zip(SAMPLED_STEPS, (value(step) for step in SAMPLED_STEPS), strict=True)
             found |= {f"{name} at step {step}": sample for step, sample in samples}
         else:
             found[name] = value

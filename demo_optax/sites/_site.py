@@ -19,7 +19,7 @@ from demo_optax.sites._counter import Counter, Place
 from demo_optax.sites._dealer import Dealer
 from demo_optax.sites._job import Interrupted, Job
 from demo_optax.sites._learner import JaxLearner
-from demo_optax.sites._member import Member, Wishes
+from demo_optax.sites._member import FROM_ANOTHER_RUN, Member, Wishes
 from demo_optax.sites._meter import Meter
 from demo_optax.sites._objects import Location
 from demo_optax.sites._parts import Programs
@@ -260,10 +260,7 @@ class Site:
         run: Run | None = lead(lambda: _history.read_run(self._store))
         if run is None:
             if learner.run:
-                raise ValueError(
-                    "opt_state is from a run that this store does not hold. Give that run's store, "
-                    "or pass site.tx.init(params) to start from its weights alone."
-                )
+                raise ValueError(FROM_ANOTHER_RUN)
             draft = candidate.draft(self.name, charter, size)
             run = _founding.found(self._store, lead, learner, draft, charter.files)
         # Another site may have founded it since this one joined.
