@@ -28,6 +28,10 @@ def waiting(store: Store, course: Course) -> list[Amendment]:
     return found
 
 
+def _excluded(course: Course, new: Amendment) -> set[Name]:
+    return {*course.exclude, *new.exclude} - set(new.include)
+
+
 def _refusal(store: Store, run: Run, before: Manifest, course: Course, new: Amendment) -> str:
     """Why the round after `before` cannot take it, or nothing."""
     reached = (before.round + 2) * run.every
@@ -45,7 +49,7 @@ def _refusal(store: Store, run: Run, before: Manifest, course: Course, new: Amen
         return f"rate begins at step {new.rate[0][0]:,}, when the run has ended. Raise steps too"
     if strangers := sorted(set(new.include) - (set(course.exclude) - set(new.exclude))):
         return f"include has {strangers[0]!r}, which is not excluded, or is in exclude too"
-    excluded = {*course.exclude, *new.exclude} - set(new.include)
+    excluded = _excluded(course, new)
     if new.exclude and before.sites and excluded >= before.sites.keys():
         return "exclude would leave no site that counts"
     if new.rewind is not None and not _snapshots.has_milestone(store, new.rewind):
@@ -72,7 +76,7 @@ def decide(
             top_k=new.top_k or course.top_k,
             quorum=new.quorum or course.quorum,
             rate=_lines.replaced(course.rate, new.rate, now) if new.rate else course.rate,
-            exclude=sorted({*course.exclude, *new.exclude} - set(new.include)),
+            exclude=sorted(_excluded(course, new)),
             since=number + 1 if new.top_k or goes_back else course.since,
             rewound=number if goes_back else course.rewound,
         )
@@ -114,7 +118,7 @@ def post(store: Store, run: Run, new: Amendment) -> int:
     refusal = _refusal(store, run, before, course, new)
     if strangers := sorted(set(new.exclude) - joined):
         refusal = f"exclude has {strangers[0]!r}, and the sites are {', '.join(sorted(joined))}"
-    counting = joined - ({*course.exclude, *new.exclude} - set(new.include))
+    counting = joined - _excluded(course, new)
     if new.quorum > len(counting):
         refusal = refusal or f"quorum is {new.quorum}, and only {len(counting)} sites could count"
     if _rules.is_last(run, course, before.round + 1) and (new.rate or new.top_k) and not new.steps:

@@ -32,11 +32,10 @@ _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 
 
 class Failure(NamedTuple):
-    """`status` is HTTP's, or 0 if no server answered. `code` is the store's own, or empty."""
+    """`status` is HTTP's, or 0 if no server answered."""
 
     text: str
     status: int
-    code: str
     lasting: bool
 
     @classmethod
@@ -45,13 +44,13 @@ class Failure(NamedTuple):
         text = str(error).partition("\n\nDebug source")[0]
         found = re.search(r"status code: ((\d{3})[\w ]*)", text)
         if not found:
-            return cls(text.partition("\n")[0], 0, "", isinstance(error, _LASTING))
+            return cls(text.partition("\n")[0], 0, isinstance(error, _LASTING))
         code, message = (re.search(f"<{tag}>([^<\n]*)", text) for tag in ("Code", "Message"))
         words = ": ".join(part[1].rstrip(". ") for part in (found, code, message) if part)
         status, name = int(found[2]), code[1] if code else ""
         passing = status in _PASSING_STATUSES or name in _PASSING_CODES
         lasting = status < 500 and not passing and (status != 404 or name in _NO_BUCKET)
-        return cls(words, status, name, lasting or status == 501)
+        return cls(words, status, lasting or status == 501)
 
 
 def connect(store: Location, create: bool) -> ObjectStore:
