@@ -1,7 +1,7 @@
 """A stack of Llama's blocks, as one scanned Domino pipeline."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -14,6 +14,8 @@ from demo_optax.nn import _sharded
 from demo_optax.nn._linear import KERNEL_INIT
 
 _NORMS = ("attention_norm", "mlp_norm")
+_HEAD_NORMS = ("query_norm", "key_norm")
+_BIASES = ("query_bias", "key_bias", "value_bias")
 _JOINED = (("query", "key", "value"), ("gate", "up"))
 
 
@@ -40,9 +42,17 @@ def causal_attention(
     mask = None
     if segment_ids is not None:
         mask = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
-    return jax.nn.dot_product_attention(
-        query, key, value, mask=mask, is_causal=True, implementation=implementation
+    attend = functools.partial(
+        jax.nn.dot_product_attention, mask=mask, is_causal=True, implementation=implementation
     )
+    if query.dtype != jnp.float16 or implementation == "cudnn":
+        return attend(query, key, value)
+
+    def widened(*arrays: jax.Array) -> jax.Array:
+        return attend(*map(_wide, arrays)).astype(query.dtype)
+
+    # A CPU has no matmul from float16 to float32.
+    return jax.lax.platform_dependent(query, key, value, cpu=widened, default=attend)
 
 
 class _Batch(NamedTuple):
@@ -62,7 +72,7 @@ _unsaved = functools.partial(jax.checkpoint, prevent_cse=False)
 @_unsaved
 def _normed(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
     size = jax.lax.rsqrt(jnp.mean(_wide(x) ** 2, axis=-1, keepdims=True) + eps)
-    return (x * size * scale[None, None]).astype(x.dtype)
+    return (x * size * jnp.expand_dims(scale, range(x.ndim - 1))).astype(x.dtype)
 
 
 @_unsaved
@@ -71,10 +81,9 @@ def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
 
 
 @_unsaved
-def _rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
+def _rotate(x: jax.Array, positions: jax.Array, frequencies: jax.Array) -> jax.Array:
     """Entry i of a head turns with entry i + size/2, as in Hugging Face's weights."""
     a, b = jnp.split(_wide(x), 2, axis=-1)
-    frequencies = theta ** -(jnp.arange(a.shape[-1], dtype=a.dtype) / a.shape[-1])
     angles = positions[:, :, None, None].astype(a.dtype) * frequencies[None, None, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
@@ -89,7 +98,8 @@ class Llama(nnx.Module):
 
     Its parameters have a leading axis over the layers. They are the scales `attention_norm` and
     `mlp_norm`, and the (inputs, outputs) kernels `query`, `key`, `value`, `out`, `gate`, `up` and
-    `down`.
+    `down`. With `qkv_bias` it also has `query_bias`, `key_bias` and `value_bias`, and with `qk_norm`
+    the scales `query_norm` and `key_norm`.
 
     Args:
         features: The size of the input's and the output's last axis.
@@ -103,6 +113,10 @@ class Llama(nnx.Module):
         tiles: Into how many micro-batches the batch is cut. One is plain Megatron.
         sequence_parallel: Whether the tokens are sharded between the sublayers, and in the output.
         rope_theta: The base of the rotary positions' wavelengths.
+        rope_scales: A factor for each of the `head_size // 2` rotary frequencies, from the highest
+            down, as Llama 3 has for long contexts.
+        qkv_bias: Whether queries, keys and values have biases, as in Qwen2.
+        qk_norm: Whether each head's query and key is normed before it is rotated, as in Qwen3.
         norm_eps: What the norms add to the mean square.
         attention_fn: A function with the arguments of `causal_attention`, such as your own kernel.
         remat: Whether the backward pass computes the sublayers again, to save memory.
@@ -125,6 +139,9 @@ class Llama(nnx.Module):
         tiles: int = 2,
         sequence_parallel: bool = False,
         rope_theta: float = 10_000.0,
+        rope_scales: Sequence[float] | None = None,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
         norm_eps: float = 1e-5,
         attention_fn: Callable[..., jax.Array] = causal_attention,
         remat: bool = False,
@@ -149,6 +166,11 @@ class Llama(nnx.Module):
             )
         if size % 2:
             raise ValueError(f"head_size={size} must be even, since its entries rotate in pairs.")
+        if rope_scales is not None and len(rope_scales) != size // 2:
+            raise ValueError(
+                f"rope_scales has {len(rope_scales)} factors, and head_size={size} needs {size // 2}."
+            )
+        self.rope_scales = None if rope_scales is None else tuple(map(float, rope_scales))
         self.axis_name, self.tiles, self.sequence_parallel = axis_name, tiles, sequence_parallel
         self.features, self.head_size, self.dtype, self.remat = features, size, dtype, remat
         self.rope_theta, self.norm_eps, self.attention_fn = rope_theta, norm_eps, attention_fn
@@ -158,12 +180,19 @@ class Llama(nnx.Module):
             stack = jax.vmap(lambda key: kernel_init(key, shape, param_dtype))(keys)
             return nnx.Param(stack, out_sharding=(None, *spec))
 
+        def vector(length: int, value: float, axis: str | None = None) -> nnx.Param[jax.Array]:
+            stack = jnp.full((num_layers, length), value, param_dtype)
+            return nnx.Param(stack, out_sharding=(None, axis))
+
         by_columns = functools.partial(kernel, features, spec=(None, axis_name))
         by_rows = functools.partial(kernel, spec=(axis_name, None))
-        self.attention_norm, self.mlp_norm = (
-            nnx.Param(jnp.ones((num_layers, features), param_dtype), out_sharding=(None, None))
-            for _ in _NORMS
-        )
+        self.attention_norm, self.mlp_norm = (vector(features, 1) for _ in _NORMS)
+        if qk_norm:
+            self.query_norm, self.key_norm = (vector(size, 1) for _ in _HEAD_NORMS)
+        if qkv_bias:
+            self.query_bias, self.key_bias, self.value_bias = (
+                vector(heads * size, 0, axis_name) for heads in (num_heads, kv_heads, kv_heads)
+            )
         self.query, self.out = by_columns(num_heads * size), by_rows(num_heads * size, features)
         self.key, self.value = by_columns(kv_heads * size), by_columns(kv_heads * size)
         self.gate, self.up = by_columns(hidden_features), by_columns(hidden_features)
@@ -205,7 +234,9 @@ class Llama(nnx.Module):
 
     def _weights(self, dtype: jax.typing.DTypeLike) -> dict[str, jax.Array]:
         weights = nnx.to_pure_dict(nnx.state(self))
-        return {name: w if name in _NORMS else w.astype(dtype) for name, w in weights.items()}
+        return {
+            name: w if name.endswith("_norm") else w.astype(dtype) for name, w in weights.items()
+        }
 
     def _on_device(
         self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array | None
@@ -227,6 +258,11 @@ class Llama(nnx.Module):
             remat=self.remat,
         ).x
 
+    def _frequencies(self, x: jax.Array) -> jax.Array:
+        pairs, dtype = self.head_size // 2, jnp.promote_types(x.dtype, jnp.float32)
+        plain = self.rope_theta ** -(jnp.arange(pairs, dtype=dtype) / pairs)
+        return plain if self.rope_scales is None else plain * jnp.array(self.rope_scales, dtype)
+
     def _sublayers(self, weights: dict[str, jax.Array]) -> list[domino.Sublayer]:
         def norm(name: str, batch: _Batch) -> _Batch:
             return batch._replace(x=_normed(batch.x, weights[name], self.norm_eps))
@@ -235,11 +271,14 @@ class Llama(nnx.Module):
             x, positions, segment_ids = batch
             queries = len(weights["out"])
             keys = (weights["query_key_value"].shape[1] - queries) // 2
-            q, k, v = (
-                y.reshape(*x.shape[:2], -1, self.head_size)
-                for y in jnp.split(x @ weights["query_key_value"], [queries, queries + keys], -1)
-            )
-            q, k = (_rotate(part, positions, self.rope_theta) for part in (q, k))
+            parts = jnp.split(x @ weights["query_key_value"], [queries, queries + keys], -1)
+            if _BIASES[0] in weights:
+                parts = [y + weights[b][None, None] for y, b in zip(parts, _BIASES, strict=True)]
+            q, k, v = (y.reshape(*x.shape[:2], -1, self.head_size) for y in parts)
+            if _HEAD_NORMS[0] in weights:
+                q = _normed(q, weights["query_norm"], self.norm_eps)
+                k = _normed(k, weights["key_norm"], self.norm_eps)
+            q, k = (_rotate(part, positions, self._frequencies(x)) for part in (q, k))
             return self.attention_fn(q, k, v, segment_ids).reshape(*x.shape[:2], -1)
 
         def swiglu(batch: _Batch) -> jax.Array:

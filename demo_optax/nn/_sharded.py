@@ -83,6 +83,12 @@ def _run(
         return fn(nnx.merge(graph, _trees.refill(state, leaves)), *inputs)
 
     def on_mesh(leaves: list[jax.Array], x: jax.Array, shared: PyTree) -> jax.Array:
+        if mesh.shape[axis_name] == 1 and mesh.size > 1:
+            # XLA cannot partition a collective of one device among others, so let vmap remove it.
+            alone = jax.vmap(
+                lambda: on_device(leaves, x, *shared), axis_size=1, axis_name=axis_name
+            )
+            return alone()[0]
         return jax.shard_map(
             on_device,
             in_specs=(specs, spec(split_input), *[P()] * len(shared)),
