@@ -114,3 +114,36 @@ def test_a_described_state_is_stored_as_a_plain_one(mesh, tmp_path):
     stored = flax.serialization.to_bytes(jax.device_get(plain))
     assert_equal(flax.serialization.from_bytes(on_host, stored), on_host)
     assert dx.metrics(nn.unbox(state)).keys() == dx.metrics(state).keys()
+
+
+class OwnBox(flax.struct.PyTreeNode, nn.meta.AxisMetadata):
+    value: jax.Array
+    axes: tuple = flax.struct.field(pytree_node=False)
+
+    def unbox(self):
+        return self.value
+
+    def replace_boxed(self, value):
+        return self.replace(value=value)
+
+    def add_axis(self, index, params):
+        return self
+
+    def remove_axis(self, index, params):
+        return self
+
+    def get_partition_spec(self):
+        return P(*self.axes)
+
+
+def in_nnxs_box(value, axes):
+    return nnx.bridge.NNXMeta(nnx.Param, value, {"out_sharding": axes, "eager_sharding": False})
+
+
+@pytest.mark.parametrize("make", [OwnBox, in_nnxs_box])
+def test_any_axis_metadata_gets_the_worker_axis_and_names_its_layers(make, mesh):
+    create, step = linen("demo", mesh, lambda init, axes: lambda *x: make(init(*x), axes))
+    state = jax.eval_shape(create)
+    assert sent(step, state, nn.get_partition_spec(state)) == 1248
+    scanned = {"w": make(jax.ShapeDtypeStruct((64, 3, 96), "float32"), (None, "layers", None))}
+    assert dx.plan(dx.local_demo(0.1), scanned).leaves[0].matrices == (3, 64, 96)

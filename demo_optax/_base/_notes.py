@@ -16,6 +16,7 @@ class Facts(TypedDict, total=False):
 
     rule: str
     matrices: tuple[int, ...]
+    doubt: str
     exchange: str
     tile: tuple[int, ...] | None
     upload: int

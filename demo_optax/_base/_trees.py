@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -30,8 +30,13 @@ def is_variable(node: object) -> bool:
     return hasattr(node, "get_metadata") and hasattr(node, "get_value")
 
 
-def is_partitioned(node: object) -> bool:
-    return hasattr(node, "unbox") and hasattr(node, "names")
+def is_linens_box(node: object) -> bool:
+    """Any `flax.core.meta.AxisMetadata` around a value, such as `Partitioned`."""
+    return hasattr(node, "unbox") and (hasattr(node, "replace_boxed") or hasattr(node, "names"))
+
+
+def is_box(node: object) -> bool:
+    return is_variable(node) or is_linens_box(node)
 
 
 def unwrap(tree: PyTree) -> PyTree:
@@ -39,11 +44,21 @@ def unwrap(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
+def metadata(node: PyTree) -> Mapping[str, Any]:
+    """That of an NNX Variable, or of the box that holds one in Linen."""
+    found = node.get_metadata() if is_variable(node) else getattr(node, "metadata", None)
+    return found if isinstance(found, Mapping) else {}
+
+
 def axis_names(node: PyTree) -> tuple[object, ...]:
-    """What an NNX Variable or Linen's `Partitioned` calls its axes. Other nodes give ()."""
-    if is_variable(node):
-        return tuple(node.get_metadata().get("out_sharding") or ())
-    return tuple(node.names) if is_partitioned(node) else ()
+    """What a box calls its axes. Other nodes give ()."""
+    if known := metadata(node):
+        return tuple(known.get("out_sharding") or ())
+    if not is_linens_box(node):
+        return ()
+    if hasattr(node, "names"):
+        return tuple(node.names)
+    return tuple(node.get_partition_spec()) if hasattr(node, "get_partition_spec") else ()
 
 
 def find(

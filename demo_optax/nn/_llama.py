@@ -98,8 +98,8 @@ class Llama(nnx.Module):
 
     Its parameters have a leading axis over the layers. They are the scales `attention_norm` and
     `mlp_norm`, and the (inputs, outputs) kernels `query`, `key`, `value`, `out`, `gate`, `up` and
-    `down`. With `qkv_bias` it also has `query_bias`, `key_bias` and `value_bias`, and with `qk_norm`
-    the scales `query_norm` and `key_norm`.
+    `down`. With `qkv_bias` it also has `query_bias`, `key_bias` and `value_bias`, and with
+    `qk_norm` the scales `query_norm` and `key_norm`.
 
     Args:
         features: The size of the input's and the output's last axis.
@@ -168,7 +168,7 @@ class Llama(nnx.Module):
             raise ValueError(f"head_size={size} must be even, since its entries rotate in pairs.")
         if rope_scales is not None and len(rope_scales) != size // 2:
             raise ValueError(
-                f"rope_scales has {len(rope_scales)} factors, and head_size={size} needs {size // 2}."
+                f"rope_scales has {len(rope_scales)} factors, and the heads need {size // 2}."
             )
         self.rope_scales = None if rope_scales is None else tuple(map(float, rope_scales))
         self.axis_name, self.tiles, self.sequence_parallel = axis_name, tiles, sequence_parallel

@@ -5,8 +5,9 @@ none speaks, the last two axes are a matrix's, so that nothing spans the others.
 """
 
 import collections
-import dataclasses
+import math
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
@@ -15,98 +16,61 @@ import jax.numpy as jnp
 import optax
 
 from demo_optax._base import _checks, _trees
-from demo_optax._base._types import TreeOption
+from demo_optax._base._types import Shape, TreeOption
 from demo_optax._layout import _shards
 from demo_optax._layout._labels import Labels
 from demo_optax.compression.matrices import View
-from demo_optax.optimizers import _muon
+from demo_optax.optimizers import _clues, _muon
+from demo_optax.optimizers._clues import Axes, Leaf
 
-Axes = tuple[int, ...]
-
-
-def _finder(pattern: str) -> Callable[..., bool]:
-    compiled = re.compile(pattern, re.IGNORECASE)
-    return lambda *words: any(map(compiled.search, words))
-
-
-_is_stack_axis = _finder(r"^(layers?|stages?|exp|experts?|stack)$")
-_is_bias = _finder(r"(^|_)bias$|^(beta|offset|shift)$")
-_is_scale = _finder(r"^(scale|gamma)$|norm$")
-_is_norm = _finder(r"norm|^ln(_|\d|$)")
-_is_embedding = _finder(r"embed|^w[tp]e$")
-_is_projection = _finder(r"^(query|key|value|q|k|v|kv|qkv)(_proj|_einsum)?$")
-_is_attention = _finder(r"att(n|ention)")
-_is_experts = _finder(r"expert|moe")
-_is_convolution = _finder(r"conv")
 _LORA = re.compile(r"(.*lora_?)[ab]", re.IGNORECASE)
 _WIDEST_WINDOW = 7
+# No MLP's kernel is this tall, and this many times as tall as wide, and no embedding is narrower.
+_ROWS_OF_A_TABLE, _ASPECT_OF_A_TABLE, _NARROWEST_TABLE = 8192, 12, 64
 
 
 class Part(NamedTuple):
     """A leaf's matrices or vectors, and what shapes their steps.
 
     "muon" orthogonalises each matrix, "rows" divides each row by the usual size of its gradient,
-    and "plain" leaves the direction alone.
+    and "plain" leaves the direction alone. `doubt` says why that may be wrong.
     """
 
     view: View
     rule: Literal["muon", "rows", "plain"]
+    doubt: str = ""
 
 
-@dataclasses.dataclass(eq=False)
-class _Leaf:
-    """`axes` are those that are not known to count layers or experts."""
-
-    name: _trees.Names
-    whole_shape: tuple[int, ...]
-    axes: Axes
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.whole_shape[axis] for axis in self.axes)
-
-    @property
-    def word(self) -> str:
-        return self.name[-1] if self.name else ""
-
-    @property
-    def is_scale(self) -> bool:
-        return _is_scale(self.word) or (self.word == "weight" and _is_norm(*self.name[-2:]))
-
-    @property
-    def is_vector(self) -> bool:
-        return self.is_scale or _is_bias(self.word) or sum(n > 1 for n in self.shape) < 2
-
-    def view(self, rows: Axes, columns: Axes) -> View:
-        return View.of(len(self.whole_shape), rows, columns)
+def _view(leaf: Leaf, rows: Axes, columns: Axes) -> View:
+    return View.of(len(leaf.whole_shape), rows, columns)
 
 
-def _remove_scans(leaves: Sequence[_Leaf], depth: int = 0) -> None:
+def _remove_scans(leaves: Sequence[Leaf], depth: int = 0) -> None:
     """A norm's scale is a vector, so a further axis that all its neighbours share is a scan's."""
-    while any(leaf.is_scale and len(leaf.axes) > 1 for leaf in leaves):
-        sizes = {i: {leaf.shape[i : i + 1] for leaf in leaves} for i in (0, 1)}
-        shared = [(min(size), i) for i, size in sizes.items() if len(size) == 1 and () not in size]
+    while scales := [leaf for leaf in leaves if leaf.is_scale and len(leaf.axes) > 1]:
+        sizes = {a: {leaf.whole_shape[a : a + 1] for leaf in leaves} for a in scales[0].axes[:2]}
+        shared = [(min(size), a) for a, size in sizes.items() if len(size) == 1]
         if not shared:
             break
         # A model has fewer layers than features.
-        _, position = min(shared)
+        _, axis = min(shared)
         for leaf in leaves:
-            leaf.axes = leaf.axes[:position] + leaf.axes[position + 1 :]
+            leaf.axes = tuple(a for a in leaf.axes if a != axis)
     for below in _grouped(leaves, lambda leaf: leaf.name[depth : depth + 1]).values():
         if len(below[0].name) > depth:
             _remove_scans(below, depth + 1)
 
 
 def _grouped(
-    leaves: Sequence[_Leaf], key: Callable[[_Leaf], _trees.Names]
-) -> dict[_trees.Names, list[_Leaf]]:
+    leaves: Sequence[Leaf], key: Callable[[Leaf], _trees.Names]
+) -> dict[_trees.Names, list[Leaf]]:
     groups = collections.defaultdict(list)
     for leaf in leaves:
         groups[key(leaf)].append(leaf)
     return groups
 
 
-def _lora_matrix(leaf: _Leaf, module: Sequence[_Leaf]) -> tuple[Axes, Axes] | None:
+def _lora_matrix(leaf: Leaf, module: Sequence[Leaf]) -> tuple[Axes, Axes] | None:
     """The two factors share their stack, and then meet in the axis of the rank."""
     stem = _LORA.fullmatch(leaf.word)
     pair = [x for x in module if stem and (m := _LORA.fullmatch(x.word)) and m[1] == stem[1]]
@@ -121,21 +85,36 @@ def _lora_matrix(leaf: _Leaf, module: Sequence[_Leaf]) -> tuple[Axes, Axes] | No
     return None
 
 
-def _matrix(leaf: _Leaf, module: Sequence[_Leaf], attention: bool) -> tuple[Axes, Axes]:
+def _bias(module: Sequence[Leaf]) -> Shape:
+    """The shape of the bias of a module that has a kernel and nothing else. Haiku calls it b."""
+    is_haikus = {leaf.word for leaf in module} == {"w", "b"}
+    found = [x.shape for x in module if _clues.is_bias(x.word) or (is_haikus and x.word == "b")]
+    return found[0] if len(module) == 2 and found else ()
+
+
+def _window(leaf: Leaf, bias: Shape) -> int:
+    """How many of the last axes are a convolution's window, where the outputs come first."""
+    rank = len(leaf.shape)
+    if bias:  # Equinox broadcasts its bias over the window.
+        return rank - 2 if len(bias) == 1 else sum(n == 1 for n in bias[1:])
+    long = [i for i, size in enumerate(leaf.shape) if size > _WIDEST_WINDOW]
+    short = rank - 1 - max([1, *long])
+    return rank - 2 if not short and _clues.is_convolution(*leaf.name[-4:]) else short
+
+
+def _matrix(leaf: Leaf, module: Sequence[Leaf], attention: bool) -> tuple[Axes, Axes]:
     """The axes of a kernel's rows and columns."""
-    axes, shape = leaf.axes, leaf.shape
+    axes, shape, bias = leaf.axes, leaf.shape, _bias(module)
     if len(axes) == 2:
         return axes[:1], axes[1:]
     if found := _lora_matrix(leaf, module):
         return found
-    biases = [x.shape for x in module if _is_bias(x.word)]
-    bias = biases[0] if len(module) == 2 and biases else ()
-    # Equinox puts a convolution's outputs first and its window last, and broadcasts its bias.
-    if leaf.word == "weight":
-        window = sum(n == 1 for n in bias[1:]) if bias else _window(shape)
-        if 0 < window <= len(axes) - 2:
+    if _clues.has_outputs_first(leaf.word):
+        if 0 < (window := _window(leaf, bias)) <= len(axes) - 2:
             return axes[-window - 2 : -window - 1], axes[-window - 1 :]
-    elif not _is_experts(*leaf.name):
+    elif shape[-2] == 2 and _clues.is_gated(*leaf.name[-2:]):
+        return axes[-3:-2], axes[-2:]
+    elif not leaf.is_of_experts:
         if 0 < len(bias) < len(shape) and shape[-len(bias) :] == bias:
             return axes[: -len(bias)], axes[-len(bias) :]
         if attention:
@@ -143,53 +122,56 @@ def _matrix(leaf: _Leaf, module: Sequence[_Leaf], attention: bool) -> tuple[Axes
             width = axes[shape.index(max(shape))]
             others = tuple(a for a in (axes if width == axes[0] else axes[-3:]) if a != width)
             return (others, (width,)) if width == axes[-1] else ((width,), others)
-        if _is_convolution(*leaf.name[-2:]) and len(bias) < 2:
+        # A window of two axes or more is evidence too, so then the name may lie further off.
+        if _clues.is_convolution(*leaf.name[-3 if len(axes) > 3 else -2 :]) and len(bias) < 2:
             return axes[:-1], axes[-1:]
     return axes[-2:-1], axes[-1:]
 
 
-def _window(shape: tuple[int, ...]) -> int:
-    """How many of the last axes are short enough to be a convolution's window."""
-    long = [i for i, size in enumerate(shape) if size > _WIDEST_WINDOW]
-    return len(shape) - 1 - max([1, *long])
+def _kernel_part(leaf: Leaf, module: Sequence[Leaf], attention: bool) -> Part:
+    view = _view(leaf, *_matrix(leaf, module, attention))
+    _, height, width = view.shape(leaf.whole_shape)
+    is_layer = leaf.word == "kernel" or (leaf.word in ("weight", "w") and _bias(module))
+    may_be_table = not is_layer and len(view.within) == 2
+    # Orthogonalising evens out the rows of a short table, but cannot do so for a long one.
+    if may_be_table and _clues.is_embedding(*leaf.name) and height > 2 * width:
+        return Part(view, "rows")
+    is_tall = (
+        height >= max(_ROWS_OF_A_TABLE, _ASPECT_OF_A_TABLE * width) and width >= _NARROWEST_TABLE
+    )
+    if (
+        may_be_table
+        and is_tall
+        and not (_clues.is_head(*leaf.name[-2:]) or _LORA.search(".".join(leaf.name)))
+    ):
+        return Part(view, "muon", "it is as tall as an embedding, whose name would say so")
+    guessed = math.prod(leaf.whole_shape[a] for a in leaf.axes if a not in view.within)
+    if guessed > min(height, width) and not leaf.is_of_experts:
+        return Part(view, "muon", "so many small matrices are seldom meant")
+    return Part(view, "muon")
 
 
-def _module_parts(module: Sequence[_Leaf], attention: bool) -> dict[_Leaf, Part]:
-    parts, extra_stack = {}, []
-    for leaf in module:
-        if not leaf.is_vector:
-            rows, columns = _matrix(leaf, module, attention)
-            view = leaf.view(rows, columns)
-            _, height, width = view.shape(leaf.whole_shape)
-            table = _is_embedding(*leaf.name) and leaf.word != "kernel" and len(rows) == 1
-            # Orthogonalising evens out the rows of a short table, but cannot do so for a long one.
-            parts[leaf] = Part(view, "rows" if table and height > 2 * width else "muon")
-            extra_stack.append(leaf.shape[: len(leaf.axes) - len(view.within)])
-    for leaf in module:
-        if leaf.is_vector:
-            # A bias is stacked as its kernel is.
-            stack = max((s for s in extra_stack if leaf.shape[:-1][: len(s)] == s), default=())
-            parts[leaf] = Part(leaf.view((), leaf.axes[len(stack) :]), "plain")
+def _module_parts(module: Sequence[Leaf], attention: bool) -> dict[Leaf, Part]:
+    is_haikus = {leaf.word for leaf in module} == {"w", "b"} and len(
+        {len(x.shape) for x in module}
+    ) > 1
+    vectors = [leaf for leaf in module if leaf.is_vector or (is_haikus and leaf.word == "b")]
+    parts = {leaf: _kernel_part(leaf, module, attention) for leaf in module if leaf not in vectors}
+    stacks = [x.shape[: len(x.axes) - len(part.view.within)] for x, part in parts.items()]
+    for leaf in vectors:
+        # A bias is stacked as its kernel is.
+        stack = max((s for s in stacks if leaf.shape[:-1][: len(s)] == s), default=())
+        parts[leaf] = Part(_view(leaf, (), leaf.axes[len(stack) :]), "plain")
     return parts
 
 
-def _guess(leaves: list[_Leaf]) -> list[Part]:
+def _guess(leaves: list[Leaf]) -> list[Part]:
     _remove_scans(leaves)
-    projections = {leaf.name[:-2] for leaf in leaves if _is_projection(*leaf.name[-2:])}
-    parts: dict[_Leaf, Part] = {}
+    projections = {leaf.name[:-2] for leaf in leaves if _clues.is_projection(*leaf.name[-2:])}
+    parts: dict[Leaf, Part] = {}
     for name, module in _grouped(leaves, lambda leaf: leaf.name[:-1]).items():
-        parts |= _module_parts(module, name[:-1] in projections or _is_attention(*name[-2:]))
+        parts |= _module_parts(module, name[:-1] in projections or _clues.is_attention(*name[-2:]))
     return [parts[leaf] for leaf in leaves]
-
-
-def _named_stacks(params: optax.Params) -> dict[_trees.Names, Axes]:
-    """The axes that Flax's metadata calls layers or experts."""
-    found = {}
-    for path, box in _trees.find(params, lambda node: bool(_trees.axis_names(node))):
-        names = enumerate(_trees.axis_names(box))
-        if axes := tuple(i for i, name in names if isinstance(name, str) and _is_stack_axis(name)):
-            found[_trees.names(path)] = axes
-    return found
 
 
 def _read(params: optax.Params, labels: Labels) -> list[Part]:
@@ -197,14 +179,14 @@ def _read(params: optax.Params, labels: Labels) -> list[Part]:
     for path, leaf in jax.tree.leaves_with_path(params):
         name, shape = _trees.param_name(path), jnp.shape(leaf)
         axes = tuple(a for a in range(len(shape)) if a not in stacks.get(name, ()))
-        leaves.append(_Leaf(name, shape, axes))
+        leaves.append(Leaf(_clues.words(name), shape, axes))
     return _guess(leaves)
 
 
 def labels_of(params: optax.Params, known: Labels = ()) -> Labels:
     """The metadata's axes of layers, and the `known` ones. Empty if the reading needs none."""
     _checks.arrays(params)
-    found = dict(_shards.labels()) | dict(known) | _named_stacks(params)
+    found = dict(_shards.labels()) | dict(known) | _clues.named_stacks(params)
     names = (_trees.param_name(path) for path, _ in jax.tree.leaves_with_path(params))
     labels = tuple((name, found[name]) for name in names if name in found)
     return labels if labels and _read(params, labels) != _read(params, ()) else ()
@@ -217,8 +199,30 @@ def read(params: optax.Params, dimensions: TreeOption = None, known: Labels = ()
         return guesses
     return [
         Part(view, "muon") if view else Part(own, "rows" if own.rows else "plain")
-        for view, (own, _) in zip(_muon.views(params, dimensions), guesses, strict=True)
+        for view, (own, *_) in zip(_muon.views(params, dimensions), guesses, strict=True)
     ]
+
+
+def warn_of_doubts(params: optax.Params, parts: Sequence[Part]) -> None:
+    pairs = zip(jax.tree.leaves_with_path(params), parts, strict=True)
+    doubted = [(path, jnp.shape(leaf), part) for (path, leaf), part in pairs if part.doubt]
+    for path, shape, part in doubted[:1]:
+        count, rows, columns = part.view.shape(shape)
+        more = f" {len(doubted) - 1} more leaves are in doubt." if doubted[1:] else ""
+        warnings.warn(
+            f"params{jax.tree_util.keystr(path)}, of shape {shape}, is read as {count:,} matrices "
+            f"of {rows}×{columns} for Muon, but {part.doubt}.{more} plan(...).leaves shows each "
+            "reading. To set them, give muon_weight_dimension_numbers a tree.",
+            stacklevel=2,
+        )
+
+
+def first_rule(name: _trees.Names, shape: Shape, view: View) -> Literal["muon", "rows", "plain"]:
+    """The rule in a store of format 1, which holds the views alone. It must never change."""
+    _, height, width = view.shape(shape)
+    named = any(re.search(r"embed|^w[tp]e$", word, re.IGNORECASE) for word in name)
+    is_table = named and name[-1] != "kernel" and len(view.rows) == 1 and height > 2 * width
+    return "rows" if is_table else "muon" if view.rows else "plain"
 
 
 def is_auto(dimensions: TreeOption) -> bool:

@@ -38,6 +38,8 @@ class Blueprint:
     axis_name: str | None = None
     kinds: tuple[Kind, ...] = ()
     labels: Labels = ()
+    # Whether the user said which leaves are Muon's.
+    by_hand: bool = False
 
     def recipe(self) -> Recipe:
         parts, decaying = [kind.part for kind in self.kinds], [kind.decays for kind in self.kinds]

@@ -15,7 +15,7 @@ from demo_optax._layout import _devices, _labels, _stacks
 from demo_optax._layout._labels import Labels
 from demo_optax.compression import matrices, rounding
 from demo_optax.compression.matrices import View
-from demo_optax.optimizers import _finish, _muon, _whole
+from demo_optax.optimizers import _architecture, _finish, _muon, _whole
 from demo_optax.optimizers._architecture import Part
 
 # Norms and biases take smaller steps than matrices, inside and outside.
@@ -62,6 +62,7 @@ def inner(
         }
 
     def init(params: optax.Params) -> Moments:
+        _architecture.warn_of_doubts(params, parts)
         trace = momentum.init(optax.tree.zeros_like(params, dtype))
         return _labels.attach(Moments(trace, optax.tree.zeros_like(row_squares(params))), labels)
 

@@ -67,6 +67,8 @@ def make(
     def init(params: optax.Params) -> optax.EmptyState:
         if with_muon and muon_dimensions is None:
             _warn_of_misread_leaves(params)
+        if with_muon and auto:
+            _architecture.warn_of_doubts(params, _architecture.read(params))
         _notes.add(params, lambda: ({"rule": rule} for rule in rules(params)))
         return _labels.attach(optax.EmptyState(), labels_of(params))
 
@@ -83,7 +85,7 @@ def make(
 
 def _warn_of_misread_leaves(params: optax.Params) -> None:
     parts = _architecture.read(params)
-    for (path, leaf), (view, _) in zip(jax.tree.leaves_with_path(params), parts, strict=True):
+    for (path, leaf), (view, *_) in zip(jax.tree.leaves_with_path(params), parts, strict=True):
         shape = jnp.shape(leaf)
         if (len(shape) == 2) != bool(view.rows) and sum(n > 1 for n in shape) > 1:
             warnings.warn(

@@ -20,7 +20,7 @@ _Moments = _local_rules.Moments
 
 
 def facts(part: Part, leaf: jax.Array) -> _notes.Facts:
-    return {"rule": part.rule, "matrices": part.view.shape(jnp.shape(leaf))}
+    return {"rule": part.rule, "matrices": part.view.shape(jnp.shape(leaf)), "doubt": part.doubt}
 
 
 def local_demo(
@@ -118,7 +118,7 @@ def local_demo(
     local_steps.check(lookahead, decay)
     _checks.dtype("state_dtype", state_dtype, ("float32", "bfloat16"))
     _checks.choice("fast_muon", fast_muon, (False, True))
-    _architecture.is_auto(muon_weight_dimension_numbers)
+    auto = _architecture.is_auto(muon_weight_dimension_numbers)
 
     blueprint = Blueprint(
         learning_rate=learning_rate,
@@ -133,6 +133,7 @@ def local_demo(
         state_dtype=state_dtype,
         fast_muon=fast_muon,
         axis_name=axis_name,
+        by_hand=not (auto or muon_weight_dimension_numbers is None),
     )
 
     def recipe(params: optax.Params, labels: Labels = ()) -> Recipe:

@@ -10,6 +10,7 @@ if not all(map(importlib.util.find_spec, ("obstore", "msgspec"))):
 from demo_optax.sites._amend import amend
 from demo_optax.sites._description import Description, describe
 from demo_optax.sites._load import follow, load
+from demo_optax.sites._objects import NoRunError
 from demo_optax.sites._site import Site, join
 from demo_optax.sites._status import SiteStatus, Status, status
 from demo_optax.sites._tx import SiteState
@@ -26,4 +27,5 @@ __all__ = [
     "SiteStatus",
     "amend",
     "SiteState",
+    "NoRunError",
 ]

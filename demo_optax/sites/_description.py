@@ -13,14 +13,13 @@ import optax
 from demo_optax._base import _checks, _notes, _trees
 from demo_optax._base._types import PyTree
 from demo_optax._layout._labels import Labels
-from demo_optax.compression.matrices import View
-from demo_optax.optimizers import _architecture, _local_recipe
+from demo_optax.optimizers import _local_recipe
 from demo_optax.optimizers._local_recipe import Blueprint, Kind
 from demo_optax.optimizers.local_demo import facts
 from demo_optax.optimizers.local_steps import LocalSteps
 from demo_optax.rounds.equations import Recipe
 from demo_optax.rounds.timing import Timing
-from demo_optax.sites import _history, _records, _settings, _snapshots
+from demo_optax.sites import _history, _reading, _records, _settings, _snapshots
 from demo_optax.sites._objects import Location
 from demo_optax.sites._records import Leaf, LocalDemo, Run
 from demo_optax.sites._runtime import Runtime
@@ -42,7 +41,7 @@ def leaves_of(tree: PyTree, recipe: Recipe | None = None) -> list[Leaf]:
         return leaves
     return [
         _records.replace(leaf, rows=view.rows, columns=view.columns, rule=rule, decays=decays)
-        for leaf, ((view, rule), decays) in zip(leaves, blueprint.kinds, strict=True)
+        for leaf, ((view, rule, _), decays) in zip(leaves, blueprint.kinds, strict=True)
     ]
 
 
@@ -77,11 +76,6 @@ def shapes_of(leaves: Sequence[Leaf], depth: int = 0) -> PyTree:
     return node if is_sorted else collections.OrderedDict(node)
 
 
-def _kind(leaf: Leaf) -> Kind:
-    view = View.of(len(leaf.shape), leaf.rows, leaf.columns)
-    return Kind(_architecture.Part(view, leaf.rule), leaf.decays)
-
-
 def tx_of(run: Run, **own: object) -> optax.GradientTransformationExtraArgs | None:
     """It reads any tree as the founder's was read."""
     if (given := run.local_demo) is None:
@@ -97,7 +91,7 @@ def tx_of(run: Run, **own: object) -> optax.GradientTransformationExtraArgs | No
         learning_rate=schedule("learning_rate"),
         weight_decay=schedule("weight_decay"),
         timing=Timing(run.every, given.overlap),
-        kinds=tuple(map(_kind, run.leaves)),
+        kinds=tuple(Kind(_reading.part_of(leaf), leaf.decays) for leaf in run.leaves),
         **{x: getattr(given, x) for x in (*_NUMBERS, "top_k", "state_dtype", "fast_muon")},
     )
     blueprint = dataclasses.replace(blueprint, **own)  # type: ignore[arg-type]

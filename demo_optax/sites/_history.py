@@ -2,6 +2,7 @@
 
 from demo_optax.sites import _format, _records
 from demo_optax.sites._blobs import Gone
+from demo_optax.sites._objects import NoRunError
 from demo_optax.sites._records import Manifest, Run
 from demo_optax.sites._store import Store
 
@@ -19,7 +20,7 @@ def read_run(store: Store) -> Run | None:
 
 def require_run(store: Store) -> Run:
     if (run := read_run(store)) is None:
-        raise ValueError(f"store {store.label} holds no run. Give the one that the sites joined.")
+        raise NoRunError(f"store {store.label} holds no run. Give the one that the sites joined.")
     return run
 
 

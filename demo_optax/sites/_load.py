@@ -16,6 +16,7 @@ from demo_optax.sites import (
     _description,
     _follower,
     _history,
+    _reading,
     _rules,
     _settings,
     _snapshots,
@@ -66,17 +67,11 @@ class Onlooker:
         return tx
 
     def _programs(self, weights: optax.Params) -> Programs:
-        run, layout = self.run, _tx.whole_tensors(weights)
-        # The founder may have had metadata that `params` lack.
-        for labels in ((), _settings.labels(run, weights)):
-            programs = Programs(self._recipe_for(weights, labels), layout, donate=True)
-            ours = _settings.describe(
-                programs.recipe, weights, programs[0].payload_bytes, bool(run.steps)
-            )
-            ours |= _settings.shapes("averaged", run.averaged)
-            if not (difference := _settings.differences(ours, run.settings)):
-                break
-        _settings.refuse(difference)
+        recipe = _reading.as_recorded(self._recipe_for, self.run)(weights)
+        programs = Programs(recipe, _tx.whole_tensors(weights), donate=True)
+        ours = _settings.describe(recipe, weights, programs[0].payload_bytes, bool(self.run.steps))
+        ours |= _settings.shapes("averaged", self.run.averaged)
+        _settings.refuse(_settings.differences(ours, self.run.settings))
         return programs
 
     def start(self, rounds: int | None) -> None:

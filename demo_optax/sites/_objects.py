@@ -31,6 +31,10 @@ _PASSING_CODES = ("RequestTimeout", "IncompleteBody", "OperationTimedOut")
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 
 
+class NoRunError(ValueError):
+    """A call needs a run, and the store holds none, or is a folder that does not exist."""
+
+
 class Failure(NamedTuple):
     """`status` is HTTP's, or 0 if no server answered."""
 
@@ -64,6 +68,11 @@ def connect(store: Location, create: bool) -> ObjectStore:
     try:
         if not re.match(r"\w+://", text):
             path = Path(text).expanduser().resolve()
+            if not create and not path.exists():
+                raise NoRunError(
+                    f"store {text!r} cannot be opened: there is no such folder. Give the one that "
+                    "the sites joined."
+                )
             return obstore.store.LocalStore(path, mkdir=create, automatic_cleanup=True)
         if text.startswith("file:"):
             return obstore.store.from_url(text, mkdir=create, automatic_cleanup=True)

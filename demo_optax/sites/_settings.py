@@ -1,7 +1,6 @@
 """What all sites of a run must agree on, as text, and naming where one differs."""
 
 import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,6 @@ import numpy as np
 import optax
 
 from demo_optax._base import _trees
-from demo_optax._layout._labels import Labels
 from demo_optax.exchange import _stored
 from demo_optax.optimizers import _local_recipe
 from demo_optax.rounds.equations import Recipe
@@ -23,11 +21,7 @@ def describe(
     recipe: Recipe, shared: optax.Params, payload_bytes: int, has_length: bool
 ) -> dict[str, str]:
     """In a run that has a length, a schedule matters only until then, and is compared by itself."""
-    leaves = jax.tree.leaves_with_path(shared)
-    found: dict[str, object] = {
-        f"the shape of {'/'.join(('params', *_trees.param_name(path)))}": leaf.shape
-        for path, leaf in leaves
-    }
+    found: dict[str, object] = dict(_shapes_of(shared))
     found |= {"every": recipe.timing.every, "delay": recipe.timing.delay}
     found |= {"overlap": recipe.timing.overlap} if recipe.timing.lands_in_mid_round else {}
     found |= {"lookahead": recipe.lookahead, "decay": recipe.decay}
@@ -43,6 +37,20 @@ def describe(
         found["exchange"] = name
     found["a payload's bytes"] = payload_bytes
     return {printable(name): _text(value) for name, value in found.items()}
+
+
+def _shapes_of(params: optax.Params) -> dict[str, str]:
+    return {
+        printable(f"the shape of {'/'.join(('params', *_trees.param_name(path)))}"): str(
+            jnp.shape(leaf)
+        )
+        for path, leaf in jax.tree.leaves_with_path(params)
+    }
+
+
+def has_the_shapes(run: Run, params: optax.Params) -> bool:
+    theirs = [pair for pair in run.settings.items() if pair[0].startswith("the shape of params")]
+    return list(_shapes_of(params).items()) == theirs
 
 
 def shapes(tree: str, leaves: list[Leaf]) -> dict[str, str]:
@@ -62,17 +70,6 @@ def notes(recipe: Recipe, shared: optax.Params) -> dict[str, str]:
     except (TypeError, ValueError):  # It needs arguments that only the trainer has.
         return {}
     return {f"the size of inner's update {i} on a toy": _text(x) for i, x in enumerate(sizes)}
-
-
-def labels(run: Run, params: optax.Params) -> Labels:
-    """The axes that the run's founder read as layers, perhaps from metadata that `params` lack."""
-    views = run.settings.get("muon_weight_dimension_numbers", "")
-    matrices = re.findall(r"\([\d, ]*\)\([\d, ]*\)", views)
-    found = []
-    for (path, leaf), matrix in zip(jax.tree.leaves_with_path(params), matrices, strict=False):
-        within = set(map(int, re.findall(r"\d+", matrix)))
-        found.append((_trees.param_name(path), tuple(sorted(set(range(leaf.ndim)) - within))))
-    return tuple(found)
 
 
 def toy_sizes(

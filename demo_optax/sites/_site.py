@@ -13,7 +13,16 @@ import optax
 from demo_optax._base import _checks, _trees
 from demo_optax._base._types import PyTree
 from demo_optax._layout import _labels
-from demo_optax.sites import _averaged, _format, _founding, _history, _settings, _trainer, _tx
+from demo_optax.sites import (
+    _averaged,
+    _format,
+    _founding,
+    _history,
+    _reading,
+    _settings,
+    _trainer,
+    _tx,
+)
 from demo_optax.sites._admission import Candidate, Charter
 from demo_optax.sites._counter import Counter, Place
 from demo_optax.sites._dealer import Dealer
@@ -76,9 +85,7 @@ class Site:
             )
         self._charter = Charter(steps, keep_every, guard, {} if files is None else files)
         self._wishes = Wishes(name, quorum, grace, keep_pace)
-        self._recipe_for = _tx.recipe_of(tx)
-        self._splits: _tx.Splits = {}
-        self.tx, self.name = _tx.site_tx(self._recipe_for, self._splits), name
+        recipe_for, self.name = _tx.recipe_of(tx), name
         self.averaged: PyTree = None
         self._runtime, self._job, self._closed = Runtime(), Job(), False
         self._counter, self._meter, self._donate, self._create = Counter(), Meter(), donate, create
@@ -91,18 +98,22 @@ class Site:
         try:
             if catch_sigterm:
                 self._job.catch_sigterm()
-            self._label = self._job.lead(lambda: self._claim(store))
+            self._label, run = self._job.lead(lambda: self._claim(store))
         except BaseException:
             self._leave(0, finished=False)
             raise
+        self._recipe_for = _reading.as_recorded(recipe_for, run)
+        self._splits: _tx.Splits = {}
+        self.tx = _tx.site_tx(self._recipe_for, self._splits)
+        self._find = _trainer.Finder(self.tx.init)
         self._dealer = Dealer(self._store, name, self._job.lead)
 
-    def _claim(self, location: Location) -> str:
+    def _claim(self, location: Location) -> tuple[str, Run | None]:
         self._store = store = Store(location, self._runtime, self._create)
         if run := _history.read_run(store) if self._create else _history.require_run(store):
             self._charter.refuse_other(run, _history.latest(store, run).course)
         self._lease = Lease(store, self.name, self._wishes.grace)
-        return store.label
+        return store.label, run
 
     @property
     def running(self) -> bool:
@@ -192,7 +203,7 @@ class Site:
             The parameters and the state to go on with, sharded as they were.
         """
         self._check_open()
-        state, before = _trainer.find(opt_state)[1], self._counter.read
+        state, before = self._find(opt_state), self._counter.read
         if examples is not None:
             _checks.integer("examples", examples, 0)
         if before is not None:
@@ -217,7 +228,7 @@ class Site:
     def _work(
         self, params: optax.Params, opt_state: optax.OptState, entering: bool
     ) -> tuple[optax.Params, optax.OptState, Place]:
-        state = jax.tree.map(jnp.asarray, _trainer.find(opt_state)[1])
+        state = jax.tree.map(jnp.asarray, self._find(opt_state))
         given = _trainer.covered(params, state)
         self._splits.update(_tx.splits_of(state.shared))
         if self._member is None:
@@ -311,7 +322,7 @@ class Site:
 
     def shared_params(self, opt_state: optax.OptState) -> optax.Params:
         """The weights that all sites share, in float32. Evaluate and keep these."""
-        return jax.tree.map(jnp.copy, _trainer.find(opt_state)[1].shared)
+        return jax.tree.map(jnp.copy, self._find(opt_state).shared)
 
     def close(self) -> None:
         """Leaves the run, so that no site waits for this one. Its last uploads get two graces."""

@@ -1,11 +1,13 @@
 """A trainer's parameters and state: finding the site's part of them, and putting it back."""
 
+from collections.abc import Callable, Mapping
+
 import jax
 import jax.numpy as jnp
 import optax
 
 from demo_optax._base import _trees
-from demo_optax._base._types import Leaves
+from demo_optax._base._types import Leaves, PyTree
 from demo_optax.rounds import equations
 from demo_optax.rounds.equations import Own, Shared
 from demo_optax.sites import _learner
@@ -16,25 +18,59 @@ from demo_optax.sites._tx import SiteState
 _NOTICEABLE = 0.01
 
 
-def find(opt_state: optax.OptState) -> tuple[SiteState, SiteState]:
-    """The site's state as the trainer holds it, and with plain arrays."""
-    found = [node for _, node in _trees.find(opt_state, lambda x: isinstance(x, SiteState))]
+def _is_state(node: object) -> bool:
+    """`nnx.split` turns a NamedTuple into a mapping, and leaves out the fields that are empty."""
+    marks = ("run", "round", "applied", "contributors", "shared", "outbox")
+    return isinstance(node, SiteState) or (
+        isinstance(node, Mapping) and all(x in node for x in marks)
+    )
+
+
+def _by_name(tree: PyTree) -> dict[_trees.Names, jax.Array]:
+    return {_trees.param_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _filled(like: PyTree, tree: PyTree) -> PyTree:
+    """With the leaves that have the same names in `tree`."""
+    leaves = _by_name(tree)
+    return jax.tree.map_with_path(lambda path, _: leaves[_trees.param_name(path)], like)
+
+
+def _held(opt_state: optax.OptState) -> PyTree:
+    found = [node for _, node in _trees.find(opt_state, _is_state)]
     if len(found) != 1:
         raise ValueError(
             f"opt_state holds {len(found)} states of site.tx, and must hold one. Create it with "
             "site.tx.init(params), or with the init of a chain that has site.tx in it once."
         )
-    # nnx.Optimizer wraps every array.
-    plain = found[0] if jax.tree_util.all_leaves([found[0].run]) else _trees.unwrap(found[0])
-    if isinstance(plain.run, jax.core.Tracer):
-        raise ValueError("opt_state is traced, but a site waits for others. Call it outside jit.")
-    return found[0], plain
+    return found[0]
+
+
+class Finder:
+    """Gives the site's state with plain arrays, however the trainer holds it."""
+
+    def __init__(self, init: Callable[[optax.Params], SiteState]) -> None:
+        self._init = init
+        self._shapes: SiteState | None = None
+
+    def __call__(self, opt_state: optax.OptState) -> SiteState:
+        state = _held(opt_state)
+        if not isinstance(state, SiteState):
+            if self._shapes is None:
+                self._shapes = _trees.unwrap(jax.eval_shape(self._init, state["shared"]))
+            state = _filled(self._shapes, state)
+        elif not jax.tree_util.all_leaves([state.run]):  # nnx.Optimizer wraps every array.
+            state = _trees.unwrap(state)
+        if isinstance(state.run, jax.core.Tracer):
+            raise ValueError(
+                "opt_state is traced, but a site waits for others. Call it outside jit."
+            )
+        return state
 
 
 def covered(params: optax.Params, state: SiteState) -> dict[_trees.Names, jax.Array]:
     """The parameters that the site's optimizer trains."""
-    leaves = {_trees.param_name(path): x for path, x in jax.tree.leaves_with_path(params)}
-    found = {}
+    leaves, found = _by_name(params), {}
     for path, shared in jax.tree.leaves_with_path(state.shared):
         name = _trees.param_name(path)
         if name not in leaves or jnp.shape(leaves[name]) != shared.shape:
@@ -87,8 +123,9 @@ def put_back(
         _learner.use_up(like, keep=(state, opt_state))
     weights = dict(zip(given, make(dtypes, *_weights_alone(learner)), strict=True))
     params = jax.tree.map_with_path(lambda path, x: weights.get(_trees.param_name(path), x), params)
-    held = find(opt_state)[0]
-    fresh = _trees.refill(held, jax.tree.leaves(state))
+    held = _held(opt_state)
+    is_whole = isinstance(held, SiteState)
+    fresh = _trees.refill(held, jax.tree.leaves(state)) if is_whole else _filled(held, state)
     opt_state = jax.tree.map(
         lambda x: fresh if x is held else x, opt_state, is_leaf=lambda x: x is held
     )

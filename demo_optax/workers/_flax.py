@@ -20,8 +20,11 @@ from demo_optax._base import _trees
 from demo_optax._base._types import PyTree
 
 
-def _is_box(node: object) -> bool:
-    return _trees.is_variable(node) or _trees.is_partitioned(node)
+def _is_partitioned(node: object) -> bool:
+    """Only such a box can be given the worker axis. Any other gets its spec from the state."""
+    return _trees.is_linens_box(node) and all(
+        hasattr(node, x) for x in ("names", "replace", "get_partition_spec")
+    )
 
 
 def warn_if_replicated(name: str, leaf: jax.Array, axis_name: str) -> None:
@@ -51,7 +54,7 @@ class _Described:
 
     def __new__(cls, *fields: Any, **named: Any) -> Any:
         self = cls._base.__new__(cls, *fields, **named)
-        leaves = jax.tree.leaves(tuple(self), is_leaf=_is_box)
+        leaves = jax.tree.leaves(tuple(self), is_leaf=_trees.is_box)
         if len(leaves) != len(cls._layout):
             return self
         for leaf, (_, spec) in zip(leaves, cls._layout, strict=True):
@@ -70,9 +73,9 @@ class _Described:
         return self._base(*self)
 
     def get_partition_spec(self: Any) -> Any:
-        leaves, structure = jax.tree.flatten(tuple(self), is_leaf=_is_box)
+        leaves, structure = jax.tree.flatten(tuple(self), is_leaf=_trees.is_box)
         specs = (
-            leaf.get_partition_spec() if _trees.is_partitioned(leaf) else spec
+            leaf.get_partition_spec() if _is_partitioned(leaf) else spec
             for leaf, (_, spec) in zip(leaves, self._layout, strict=True)
         )
         return type(self)(*jax.tree.unflatten(structure, specs))
@@ -98,7 +101,7 @@ def _rebuild(base: type, axis_name: str, layout: Any, fields: Any) -> Any:
 
 
 def has_boxes(params: optax.Params) -> bool:
-    return any(map(_is_box, jax.tree.leaves(params, is_leaf=_is_box)))
+    return any(map(_trees.is_box, jax.tree.leaves(params, is_leaf=_trees.is_box)))
 
 
 def describe(state: optax.OptState, specs: list[P], axis_name: str) -> optax.OptState:
@@ -106,7 +109,7 @@ def describe(state: optax.OptState, specs: list[P], axis_name: str) -> optax.Opt
     remaining = iter(specs)
 
     def rename(leaf: Any, spec: P) -> Any:
-        if not _trees.is_partitioned(leaf) or spec[:1] != (axis_name,):
+        if not _is_partitioned(leaf) or spec[:1] != (axis_name,):
             return leaf
         # The box's own names may be logical ones.
         inner = (*spec[1:], *[None] * leaf.value.ndim)[: leaf.value.ndim - 1]
@@ -115,7 +118,7 @@ def describe(state: optax.OptState, specs: list[P], axis_name: str) -> optax.Opt
         return leaf.replace(names=(axis_name, *names))
 
     def visit(node: object) -> optax.OptState:
-        leaves, structure = jax.tree.flatten(node, is_leaf=_is_box)
+        leaves, structure = jax.tree.flatten(node, is_leaf=_trees.is_box)
         own = [next(remaining) if jax.tree.leaves(leaf) else P() for leaf in leaves]
         node = jax.tree.unflatten(structure, map(rename, leaves, own))
         if not (hasattr(node, "_fields") and any(own)):
@@ -124,4 +127,4 @@ def describe(state: optax.OptState, specs: list[P], axis_name: str) -> optax.Opt
         base: Any = type(node)
         return _described(base, axis_name, tuple(zip(shapes, own, strict=True)))(*node)
 
-    return jax.tree.map(visit, state, is_leaf=lambda x: hasattr(x, "_fields") or _is_box(x))
+    return jax.tree.map(visit, state, is_leaf=lambda x: hasattr(x, "_fields") or _trees.is_box(x))

@@ -1,5 +1,7 @@
 """Carrying an optimizer state over to another worker count, mesh or tiling."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +24,8 @@ def resize_workers(old_state: optax.OptState, fresh_state: optax.OptState) -> op
     averaged, and every new worker starts from that mean. Integers and keys have no mean: the new
     workers take the old workers' in turn. `hooks.resize` converts the rest, so DeMo's residual is
     tiled anew, and 1-bit server errors join the worker errors. If nothing changed, neither does the
-    state. It runs on the host, outside `jit`, and every process must call it.
+    state. It also carries over a state from a release that read the model otherwise. It runs on the
+    host, outside `jit`, and every process must call it.
 
     Args:
         old_state: The state to carry over, or the plain dicts and lists that Orbax restores from
@@ -44,6 +47,7 @@ def resize_workers(old_state: optax.OptState, fresh_state: optax.OptState) -> op
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in fresh.values()):
         raise ValueError("fresh_state must hold real arrays: pass tx.init(params), outside jit.")
     values = {name: _host.fetch(leaf) for name, leaf in _by_name(old_state).items()}
+    _follow_the_reading(values, fresh)
     if missing := fresh.keys() - values.keys():
         raise _mismatch(f"{'/'.join(min(missing))} is missing")
     if unused := values.keys() - fresh.keys():
@@ -63,6 +67,18 @@ def resize_workers(old_state: optax.OptState, fresh_state: optax.OptState) -> op
 def _by_name(tree: PyTree) -> dict[Names, jax.Array]:
     leaves = jax.tree.leaves_with_path(tree)
     return {_record.without_fingerprint(_trees.names(path)): leaf for path, leaf in leaves}
+
+
+def _follow_the_reading(values: dict[Names, np.ndarray], fresh: dict[Names, jax.Array]) -> None:
+    """Which leaves have these short averages depends on how a release reads the model."""
+
+    def depends(name: Names) -> bool:
+        return "row_squares" in name or ("inner_state", "mu") in itertools.pairwise(name)
+
+    for name in filter(depends, values.keys() - fresh.keys()):
+        del values[name]
+    for name in filter(depends, fresh.keys() - values.keys()):
+        values[name] = _host.fetch(fresh[name])
 
 
 def _mismatch(problem: str) -> ValueError:

@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import types
+import warnings
 from pathlib import Path
 
 import jax
@@ -153,3 +154,48 @@ def test_the_weights_load_from_shapes_alone(explicit):
         loaded = dx.sites.load(store, local_demo(delay=1), shapes)
     assert_close(loaded, dict(np.load(store / "weights.npz")))
     assert loaded["w"].addressable_data(0).shape == (16, 16)
+
+
+def test_the_state_of_a_split_train_state_is_found(tmp_path):
+    def run(folder, is_split):
+        model = nnx.Dict(
+            embed=nnx.Embed(40, 8, rngs=nnx.Rngs(0)), out=nnx.Linear(8, 8, rngs=nnx.Rngs(1))
+        )
+        update = nnx.jit(lambda x: x.optimizer.update(x.model, nnx.state(x.model, nnx.Param)))
+        with dx.sites.join(folder, local_demo(overlap=1), name="a", steps=4) as site:
+            whole = nnx.Dict(
+                model=model,
+                optimizer=nnx.Optimizer(model, optax.chain(optax.clip(1), site.tx), wrt=nnx.Param),
+            )
+            while True:
+                held = (
+                    nnx.split(whole)[1]["optimizer"]["opt_state"]
+                    if is_split
+                    else whole.optimizer.opt_state
+                )
+                params, held = site.sync(nnx.state(model), held)
+                nnx.update(whole, {"model": params, "optimizer": {"opt_state": nnx.state(held)}})
+                if not site.running:
+                    return jax.tree.leaves(site.shared_params(held))
+                update(whole)
+
+    split = run(tmp_path / "split", True)
+    assert_equal(split, run(tmp_path / "whole", False))
+    assert_equal(split, jax.tree.leaves(dx.sites.load(tmp_path / "split")))
+
+
+def test_a_site_that_lacks_the_founders_metadata_takes_its_reading(tmp_path):
+    plain = {"w": jnp.ones((16, 3, 24))}
+    named = {"w": nnx.Param(plain["w"], out_sharding=(None, "layers", None), eager_sharding=False)}
+    with dx.sites.join(tmp_path, local_demo(), name="founder") as site:
+        site.sync(plain, site.tx.init(named))
+    with (
+        dx.sites.join(tmp_path, local_demo(), name="other") as site,
+        warnings.catch_warnings(action="error"),
+    ):
+        site.sync(plain, site.tx.init(plain))
+    other = local_demo(
+        muon_weight_dimension_numbers={"w": optax.contrib.MuonDimensionNumbers(1, 2)}
+    )
+    with pytest.raises(ValueError, match="muon_weight_dimension_numbers is .* here"):
+        dx.sites.load(tmp_path, other, plain)

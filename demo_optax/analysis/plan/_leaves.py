@@ -19,6 +19,7 @@ class Leaf:
     tile: tuple[int, ...] | None
     upload: int | None
     matrices: tuple[int, ...] | None = None
+    doubt: str = ""
 
 
 class Leaves(tuple[Leaf, ...]):
@@ -33,9 +34,11 @@ class Leaves(tuple[Leaf, ...]):
             "matrices": [sizes(x.matrices) for x in self],
             "tile": [sizes(x.tile) for x in self],
             "upload": ["" if x.upload is None else x.upload for x in self],
+            "doubt": [x.doubt for x in self],
         }
-        if not any(columns["matrices"]):
-            del columns["matrices"]
+        for name in ("matrices", "doubt"):
+            if not any(columns[name]):
+                del columns[name]
         return table(tuple(columns), list(zip(*columns.values(), strict=True)))
 
 
@@ -54,5 +57,5 @@ def read(found: _notes.Notes, params: optax.Params) -> Leaves:
         facts = found.get(name, {})
         rule = facts.get("rule", facts.get("exchange", ""))
         known = facts.get("tile"), facts.get("upload"), facts.get("matrices")
-        leaves.append(Leaf("/".join(name), leaf.shape, rule, *known))
+        leaves.append(Leaf("/".join(name), leaf.shape, rule, *known, facts.get("doubt", "")))
     return Leaves(leaves)

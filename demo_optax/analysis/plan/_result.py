@@ -71,7 +71,7 @@ class Plan:
         """Each leaf's `path`, `shape`, `rule`, `tile` and `upload`. It prints as a table.
 
         Under `local_demo`, `matrices` is how a leaf was read: (count, rows, columns), with one row
-        for a vector.
+        for a vector. `doubt` says why that may be wrong, or is empty.
 
         The upload is that of an exchange with the leaf alone. Together, leaves share a few bytes.
         """
