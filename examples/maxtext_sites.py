@@ -1,0 +1,171 @@
+"""Runs MaxText's own trainer as a site. All other arguments are MaxText's.
+
+python examples/maxtext_sites.py --store gs://bucket/run --name paris model_name=qwen3-1.7b ...
+
+It replaces four of MaxText's functions that are not public, and so takes one version of it.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import logging
+import sys
+import urllib.parse
+import zlib
+from typing import Any
+from unittest import mock
+
+import jax
+from flax import nnx
+
+import demo_optax as dx
+
+VERSION = "0.2.7"
+if importlib.metadata.version("maxtext") != VERSION:
+    sys.exit(f"error: this launcher is for another MaxText. Install maxtext=={VERSION}.")
+
+from maxtext.common import checkpointing  # noqa: E402
+from maxtext.optimizers import optimizers  # noqa: E402
+from maxtext.trainers.pre_train import train  # noqa: E402
+from maxtext.utils import train_utils  # noqa: E402
+
+# Each wraps the optimizer, changes weights behind its back, or saves and restores by itself.
+REFUSED = """enable_diloco elastic_enabled skip_step_on_spikes trainable_parameters_mask use_qk_clip
+routed_bias_update_rate param_update_stochastic_rounding shard_optimizer_over_data use_dpo
+optimizer_memory_host_offload parameter_memory_host_offload enable_rampup_batch_size
+compiled_trainstep_file enable_emergency_checkpoint enable_multi_tier_checkpointing
+enable_continuous_checkpointing enable_autocheckpoint""".split()  # noqa: SIM905
+stock_setup, stock_iteration = train_utils.setup_train_loop, train.training_loop_iteration
+
+
+class Launcher(contextlib.ExitStack):
+    def __init__(self, args: argparse.Namespace) -> None:
+        super().__init__()
+        self.args = args
+
+    def get_optimizer(self, config: Any, schedule: Any, *_: Any, **__: Any) -> Any:
+        refused = [key for key in REFUSED if getattr(config, key)]
+        if refused := refused + ["lora.enable_lora"] * config.lora.enable_lora:
+            raise ValueError(f"A site cannot have MaxText's {', '.join(refused)}. Turn that off.")
+        args = self.args
+        recipe = dx.local_demo(
+            schedule,
+            every=args.every,
+            overlap=args.overlap,
+            top_k=args.top_k,
+            weight_decay=config.adam_weight_decay,
+            weight_decay_mask=optimizers.get_adamw_mask(config),
+            state_dtype="bfloat16",
+            fast_muon=True,
+        )
+        own = {"name": args.name, "quorum": args.quorum, "grace": args.grace, "catch_sigterm": True}
+        run = {"steps": config.steps, "keep_every": args.keep_every}
+        self.site = self.enter_context(dx.sites.join(args.store, recipe, **own, **run))
+        return self.site.tx
+
+    def sync(self, state: nnx.State, **news: Any) -> nnx.State:
+        """MaxText counts its steps in the optimizer, and that count must be the run's."""
+        params, own = nnx.filter_state(state["model"], nnx.Param), state["optimizer"]
+        params, opt_state = self.site.sync(params, own["opt_state"], **news)
+        step = jax.tree.map(lambda x: 0 * x + self.site.step, own["step"])
+        optimizer = {"opt_state": opt_state, "step": step}
+        return nnx.merge_state(state, nnx.State({"model": params, "optimizer": optimizer}))
+
+    def with_shared_weights(self, state: nnx.State) -> nnx.State:
+        shared = self.site.shared_params(state["optimizer"]["opt_state"])
+        params = nnx.filter_state(state["model"], nnx.Param)
+        leaves = [
+            x.astype(y.dtype) for x, y in zip(*map(jax.tree.leaves, (shared, params)), strict=True)
+        ]
+        return nnx.merge_state(
+            state, nnx.State({"model": jax.tree.unflatten(jax.tree.structure(params), leaves)})
+        )
+
+    def setup_train_loop(self, config: Any, *args: Any, **options: Any) -> tuple[Any, ...]:
+        *others, train_state = stock_setup(config, *args, **options)
+        nnx.update(train_state, self.sync(nnx.state(train_state)))
+        seed = f"shuffles its data with the seed {config.data_shuffle_seed}"
+        print(f"{self.args.name} joined at step {self.site.step}, and {seed}.", flush=True)
+        if not self.site.running:
+            sys.exit("Ended by SIGTERM." if self.site.terminated else 0)
+        self.saved = self.evaluated = self.site.step
+        return *others, train_state
+
+    def training_loop_iteration(self, arrays: Any, loop: Any, fixed: Any, **options: Any) -> Any:
+        """The run's step can jump, so a period is due when it has been crossed."""
+        config, site, stock_eval = fixed["config"], self.site, arrays["p_eval_step"]
+        period, step = config.eval_interval, loop["step"]
+        evaluates = (
+            period > 0
+            and step >= config.eval_start_step
+            and step // period > self.evaluated // period
+        )
+        self.evaluated = step if evaluates else self.evaluated
+        own = arrays | {
+            "p_eval_step": lambda state, *x: stock_eval(self.with_shared_weights(state), *x)
+        }
+        metrics = stock_iteration(
+            own, loop, fixed | {"eval_start_step": step + (not evaluates)}, **options
+        )
+
+        tokens = config.global_batch_size_to_train_on * config.max_target_length
+        loss = metrics["scalar"]["learning/loss"]
+        arrays["state"] = state = self.sync(own["state"], tokens=tokens, metrics={"loss": loss})
+        is_due = site.step // config.checkpoint_period > self.saved // config.checkpoint_period
+        if (manager := loop["checkpoint_manager"]) and (is_due or not site.running):
+            state, self.saved = self.with_shared_weights(state), site.step
+            checkpointing.save_checkpoint(
+                manager, site.step - 1, state, config, loop["data_iterator"], force=True
+            )
+        # MaxText adds one to the step, and goes on while that is short of its length.
+        loop["step"], fixed["steps"] = site.step - 1, site.step + site.running
+        return metrics
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("--store", required=True, help="a folder or a bucket's URL")
+    add("--name", required=True, help="this site's own")
+    add("--every", type=int, default=16, help="steps a round (%(default)s)")
+    add("--overlap", type=int, default=4, help="steps for a round's transfer (%(default)s)")
+    add("--top-k", type=int, default=168, help="coefficients a tile (%(default)s)")
+    add("--keep-every", type=int, help="steps between milestones (none)")
+    add("--quorum", type=int, default=1, help="the fewest sites in a round (%(default)s)")
+    add("--grace", type=float, default=30.0, help="seconds for a late site (%(default)s)")
+    add("maxtext", nargs="*", metavar="KEY=VALUE", help="after a configuration file, if any")
+    args = parser.parse_intermixed_args()
+    given = dict(x.split("=", 1) for x in args.maxtext if "=" in x)
+    # Each site has its own checkpoints, and its own order of the data.
+    given["run_name"] = f"{given.get('run_name', 'site')}-{urllib.parse.quote(args.name, safe='')}"
+    given["data_shuffle_seed"] = (
+        zlib.crc32(f"{given.get('data_shuffle_seed')} {args.name}".encode()) >> 1
+    )
+    argv = [
+        sys.argv[0],
+        *(x for x in args.maxtext if "=" not in x),
+        *(f"{x}={y}" for x, y in given.items()),
+    ]
+
+    with Launcher(args) as launcher:
+        for module, name, ours in (
+            (optimizers, "get_optimizer", launcher.get_optimizer),
+            (train_utils, "setup_train_loop", launcher.setup_train_loop),
+            (train, "training_loop_iteration", launcher.training_loop_iteration),
+            (checkpointing, "maybe_save_checkpoint", lambda *_: None),
+        ):
+            launcher.enter_context(mock.patch.object(module, name, ours))
+        train.main(argv)
+        if launcher.site.terminated:
+            sys.exit("Ended by SIGTERM. Run it again to rejoin.")
+
+
+if __name__ == "__main__":
+    for logger in ("absl", "demo_optax.sites"):
+        logging.getLogger(logger).setLevel(logging.INFO)
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
