@@ -1,84 +1,46 @@
-"""Loads a Llama from Hugging Face into `demo_optax.nn.Llama`, and predicts a prompt's next token.
+"""Loads a Llama or a Qwen from Hugging Face into `nn.Llama`, and predicts a prompt's next token.
 
 python examples/llama.py --prompt "The capital of France is"
 """
 
 import argparse
-import json
 import sys
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax
-import jax.numpy as jnp
 import numpy as np
-import safetensors.flax
 import tokenizers
 from flax import nnx
-
-from demo_optax import nn
+from hf import config, hub, model, weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-NAMES = {
-    "attention_norm": "input_layernorm",
-    "query": "self_attn.q_proj",
-    "key": "self_attn.k_proj",
-    "value": "self_attn.v_proj",
-    "out": "self_attn.o_proj",
-    "mlp_norm": "post_attention_layernorm",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-}
+NAMES = weights.IN_A_LAYER
 
 
 def download(name: str) -> Path:
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+    return hub.with_weights(name)
 
 
 class LanguageModel(nnx.Module):
     """The weights in `folder`, sharded over the mesh axis "tp". `options` go to `nn.Llama`."""
 
     def __init__(self, folder: Path, **options: Any) -> None:
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        unknown = [key for key in ("rope_scaling", "attention_bias", "mlp_bias") if config.get(key)]
-        if unknown or config["model_type"] != "llama":
-            raise ValueError(f"--model has {unknown or config['model_type']}. Give a plain Llama.")
-        stored: dict[str, jax.Array] = {}
-        for path in folder.glob("*.safetensors"):
-            stored |= safetensors.flax.load_file(path)
-        layers, width = config["num_hidden_layers"], config["hidden_size"]
-
-        def tensor(name: str) -> np.ndarray:
-            return np.asarray(stored[f"{name}.weight"], np.float32)
-
-        def stack() -> nn.Llama:
-            return nn.Llama(
-                width,
-                config["intermediate_size"],
-                config["num_attention_heads"],
-                layers,
-                num_kv_heads=config.get("num_key_value_heads"),
-                head_size=config.get("head_dim"),
-                rope_theta=config["rope_theta"],
-                norm_eps=config["rms_norm_eps"],
-                axis_name="tp",
-                rngs=nnx.Rngs(0),
-                **options,
+        given = config.read((folder / "config.json").read_bytes())
+        self.stack, shapes = model.stack(given, **options), model.shapes(given)
+        for name, shape in shapes["layers"].items():
+            spec = jax.P(*getattr(self.stack, name).out_sharding)
+            shapes["layers"][name] = shape.update(
+                sharding=jax.NamedSharding(jax.sharding.get_mesh(), spec)
             )
-
-        self.stack = nnx.eval_shape(stack)
-        for ours, theirs in NAMES.items():
-            # PyTorch's kernels are (outputs, inputs).
-            value = np.stack([tensor(f"model.layers.{i}.{theirs}").T for i in range(layers)])
-            weight = getattr(self.stack, ours)
-            weight.set_value(jax.device_put(value, jax.P(*weight.out_sharding)))
-        self.embedding = nnx.Param(jnp.asarray(tensor("model.embed_tokens")))
-        tied = config["tie_word_embeddings"]
-        self.head = self.embedding if tied else nnx.Param(jnp.asarray(tensor("lm_head")))
-        self.norm = nnx.RMSNorm(width, epsilon=config["rms_norm_eps"], rngs=nnx.Rngs(0))
-        self.norm.scale[...] = jnp.asarray(tensor("model.norm"))
+        params = weights.read(folder, shapes)
+        nnx.update(self.stack, params["layers"])
+        self.embedding = nnx.Param(params["embed"])
+        self.head = self.embedding if given.tied else nnx.Param(params["head"])
+        self.norm = nnx.RMSNorm(
+            len(params["norm"]), epsilon=given.stack["norm_eps"], rngs=nnx.Rngs(0)
+        )
+        self.norm.scale[...] = params["norm"]
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         return self.norm(self.stack(self.embedding[...][tokens])) @ self.head[...].T
@@ -86,7 +48,9 @@ class LanguageModel(nnx.Module):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default=MODEL, help="its name on the hub (%(default)s)")
+    parser.add_argument(
+        "--model", default=MODEL, help="a name on the hub, or a folder (%(default)s)"
+    )
     parser.add_argument("--prompt", default="The capital of France is")
     parser.add_argument("--devices", type=int, default=3, help="that share it (%(default)s)")
     args = parser.parse_args()

@@ -10,7 +10,6 @@ import functools
 import json
 import logging
 import sys
-import urllib.parse
 import zlib
 from typing import Any
 
@@ -20,6 +19,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax import nnx
 from lm import cluster, local_sites, options, safety, text
+from lm.local_sites import own_folder
 from lm.model import LanguageModel
 
 import demo_optax as dx
@@ -41,10 +41,6 @@ def model_sizes(args: argparse.Namespace) -> dict[str, int]:
 
 def make_model(args: argparse.Namespace) -> LanguageModel:
     return LanguageModel(**model_sizes(args), rngs=nnx.Rngs(args.seed))
-
-
-def own_folder(args: argparse.Namespace) -> epath.Path:
-    return args.out / f"site-{urllib.parse.quote(args.name, safe='')}"
 
 
 def describe(site: dx.sites.Site, loss: float, every: int) -> str:

@@ -1,0 +1,1 @@
+"""The parts of the examples that read, train and write Hugging Face models."""

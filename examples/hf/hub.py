@@ -1,0 +1,66 @@
+"""Finding a model's files, in a folder or on the hub."""
+
+import json
+from pathlib import Path
+
+import huggingface_hub
+
+# All that transformers reads beside the weights. No other name ever becomes a path.
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "LICENSE",
+)
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def fetch(model: str, names: list[str]) -> Path:
+    """A folder with those of the files that the model has."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=names))
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"--model {model} is no folder, and the hub did not give it "
+            f"({str(error).strip().splitlines()[0]}). Check its name, which has the form "
+            "OWNER/MODEL. For a gated model, accept its licence and run `hf auth login`."
+        ) from None
+
+
+def small_files(model: str) -> dict[str, bytes]:
+    folder = fetch(model, list(SMALL_FILES))
+    for name in ("config.json", "tokenizer.json"):
+        if not (folder / name).is_file():
+            raise ValueError(
+                f"--model {model} has no {name}. Save the model and its tokenizer into one folder "
+                "with transformers' save_pretrained, and give that."
+            )
+    return {name: (folder / name).read_bytes() for name in SMALL_FILES if (folder / name).is_file()}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers would read. An earlier save may have left others beside them."""
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    if (folder / INDEX).is_file():
+        names = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
+        return [folder / name for name in sorted(set(names))]
+    if found := sorted(folder.glob("*.safetensors")):
+        return found
+    raise ValueError(
+        f"{folder} has no {WEIGHTS} and no {INDEX}. Convert the model with transformers' "
+        "save_pretrained."
+    )
+
+
+def with_weights(model: str) -> Path:
+    return fetch(model, [*SMALL_FILES, INDEX, "model*.safetensors"])

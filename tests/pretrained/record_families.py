@@ -1,0 +1,51 @@
+"""Saves a tiny model of each family, and its logits: python -m tests.pretrained.record_families
+
+It needs torch and transformers, which the tests of these models do not.
+"""
+
+import numpy as np
+
+from tests.launch import ROOT
+
+FOLDER = ROOT / "tests/data/families"
+TOKENS = np.random.default_rng(0).integers(272, size=(2, 24))
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 272}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+SIZES |= {"max_position_embeddings": 64, "eos_token_id": 0, "bos_token_id": 0}
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 50.0}
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA_3},
+    "qwen2": {
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0},
+    },
+    "qwen3": {"rms_norm_eps": 0.01},
+}
+
+
+def main():
+    import tokenizers  # noqa: PLC0415
+    import torch  # noqa: PLC0415
+    import transformers  # noqa: PLC0415
+
+    torch.manual_seed(0)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train([str(ROOT / "LICENSE")], 264, special_tokens=["<|endoftext|>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer._tokenizer, eos_token="<|endoftext|>"
+    )
+    for family, own in FAMILIES.items():
+        config = transformers.AutoConfig.for_model(family, **SIZES, **own)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        with torch.no_grad():
+            for name, weight in model.named_parameters():
+                weight.copy_(torch.normal(float("norm" in name), 0.3, weight.shape).bfloat16())
+            logits = model(torch.tensor(TOKENS)).logits.numpy()
+        model.bfloat16().save_pretrained(FOLDER / family, max_shard_size=20_000)
+        tokenizer.save_pretrained(FOLDER / family)
+        np.save(FOLDER / f"{family}.npy", logits[..., ::8])
+
+
+if __name__ == "__main__":
+    main()
