@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -15,6 +16,8 @@ import demo_optax as dx
 
 def make_mesh(explicit=False, devices=None, **sizes):
     kind = AxisType.Explicit if explicit else AxisType.Auto
+    if len(devices or jax.devices()) < math.prod(sizes.values()):
+        pytest.skip("this machine has too few cards")
     devices = np.array((devices or jax.devices())[: math.prod(sizes.values())])
     return jax.sharding.Mesh(
         devices.reshape(*sizes.values()), tuple(sizes), axis_types=(kind,) * len(sizes)
@@ -118,8 +121,31 @@ class Loop:
 
 def train(tx, params, grads):
     """The history of a run on as many devices as the gradients have workers."""
-    loop = Loop(tx, make_mesh(dp=jax.tree.leaves(grads)[0].shape[1]))
+    workers = jax.tree.leaves(grads)[0].shape[1]
+    if jax.device_count() < workers:
+        return train_on_one_card(tx, params, grads, workers)
+    loop = Loop(tx, make_mesh(dp=workers))
     return loop.run(*loop.start(params), grads)
+
+
+def train_on_one_card(tx, params, grads, workers):
+    """The same, with the workers under vmap."""
+    mesh = jax.sharding.AbstractMesh((workers,), ("dp",))
+    specs = jax.tree.leaves(dx.state_specs(dx.distribute(tx, mesh, "dp"), params))
+
+    def update(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    step, history = jax.jit(jax.vmap(update, axis_name="dp")), []
+    start = jax.vmap(lambda: (params, tx.init(params)), axis_size=workers, axis_name="dp")
+    carry = start()
+    for i in range(len(jax.tree.leaves(grads)[0])):
+        carry = step(*carry, at(grads, i))
+        leaves, structure = jax.tree.flatten(carry[1])
+        own = [x if spec[:1] == ("dp",) else x[0] for x, spec in zip(leaves, specs, strict=True)]
+        history.append((at(carry[0], 0), jax.tree.unflatten(structure, own)))
+    return history
 
 
 def save(path, tree):

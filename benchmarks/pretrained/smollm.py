@@ -1,0 +1,151 @@
+"""Trains all of SmolLM2-135M on text of a new kind, and measures it on that and on the old kind.
+
+A variant runs on two workers in this process. "sites" runs examples/train_pretrained.py twice.
+"""
+
+import argparse
+import functools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+
+import demo_optax as dx
+from benchmarks import measure
+from benchmarks.pretrained.variants import VARIANTS
+from benchmarks.scaling import workload
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+sys.path.append(str(EXAMPLES))
+from hf import config, data, hub, model, weights  # noqa: E402
+
+SITES, ROWS = ("lima", "paris"), 2
+
+
+class Workload:
+    def __init__(self, args: argparse.Namespace) -> None:
+        files, mesh = hub.small_files(args.model), model.fsdp_mesh()
+        given = config.read(files["config.json"])
+        jax.set_mesh(mesh)
+        rows = {"context": args.context, "held_out": args.held_out, "end_token": given.end_token}
+        tokenizer = data.tokenizer_for(given, files["tokenizer.json"])
+        self.args, self.shapes = args, model.sharded_shapes(given, mesh)
+        self.new, self.old = (
+            data.Data([path], tokenizer, column="text", cache=args.cache, **rows)
+            for path in (args.new, args.old)
+        )
+        self.network = model.Model(
+            given, "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        )
+
+    @functools.cached_property
+    def first(self) -> Any:
+        return weights.read(hub.with_weights(self.args.model), self.shapes)
+
+    def losses(self, params: Any) -> measure.Row:
+        texts = {"new text": self.new, "old text": self.old}
+        return {
+            name: round(self.network.mean_loss(params, x.held_out, ROWS), 4)
+            for name, x in texts.items()
+        }
+
+    def in_this_process(
+        self, variant: str, fixed: dict[str, Any], trials: list[dict[str, float]]
+    ) -> Any:
+        workers = 1 if variant == "AdamW" else len(SITES)
+        steps = self.args.steps + (0 if variant == "AdamW" else fixed.get("overlap", 0))
+        batches = self.new.take(range(steps * len(SITES) * ROWS))
+        batches = batches.reshape(steps, workers, -1, self.args.context + 1)
+
+        def train(first: Any, batches: jax.Array, numbers: dict[str, Any]) -> Any:
+            # The steps of a last overlap never reach the shared weights.
+            numbers = numbers | {"rate": workload.schedule(numbers["rate"], steps)}
+            return workload.fit(
+                self.network.loss, VARIANTS[variant](**fixed, **numbers), first, batches
+            )
+
+        compiled = jax.jit(train).lower(self.first, batches, trials[0]).compile()
+        yield {"variant": "before"} | self.losses(self.first)
+        for numbers in trials:
+            with filelock.FileLock(self.args.lock, poll_interval=0.01):
+                found = self.losses(compiled(self.first, batches, numbers))
+            peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9
+            yield {"variant": variant, "settings": fixed | numbers, **found, "peak GB": peak}
+
+    def on_sites(self, settings: dict[str, Any]) -> measure.Row:
+        args = self.args
+        with tempfile.TemporaryDirectory() as folder:
+            flags = {
+                "learning-rate" if x == "rate" else x.replace("_", "-"): y
+                for x, y in settings.items()
+            }
+            flags |= {
+                "model": args.model,
+                "data": args.new,
+                "cache": args.cache,
+                "steps": args.steps,
+            }
+            flags |= {"context": args.context, "held-out": args.held_out, "micro-batch": ROWS}
+            flags |= {"store": f"{folder}/store", "out": folder, "quorum": len(SITES), "grace": 120}
+            command = [
+                sys.executable,
+                EXAMPLES / "train_pretrained.py",
+                *(f"--{x}={y}" for x, y in flags.items()),
+            ]
+            sites = [
+                subprocess.Popen([*command, f"--name={name}"], stdout=subprocess.PIPE, text=True)
+                for name in SITES
+            ]
+            logs = [site.communicate()[0] for site in sites]
+            print(*logs, sep="\n", file=sys.stderr)
+            if any(site.returncode for site in sites):
+                sys.exit("error: a site failed. Its messages are above.")
+            run, status = dx.sites.describe(flags["store"]), dx.sites.status(flags["store"])
+            found = self.losses(dx.sites.load(flags["store"], params=self.shapes))
+        plan = dx.plan(run.tx, self.shapes)
+        return {"variant": "sites", "settings": settings, **found} | {
+            "tokens": status.tokens,
+            "gradients, MB": plan.dense_upload * args.steps / 1e6,
+            "payloads, MB": plan.upload * status.rounds / 1e6,
+            "uploads, MB": [
+                float(re.findall(r"up (\S+) MB", x)[-1].replace(",", "")) for x in logs
+            ],
+            "peak GB": max(map(float, re.findall(r"peaked at (\S+) GB", "".join(logs))), default=0),
+        }
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("variant", choices=[*VARIANTS, "sites"])
+    add("trials", type=json.loads, nargs="+", help='each run\'s numbers, as {"rate": 0.001}')
+    add("--fixed", type=json.loads, default={}, help='what decides shapes, as {"every": 16}')
+    add("--new", type=Path, required=True, help="text of a new kind")
+    add("--old", type=Path, required=True, help="text of a kind that the model knows")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M")
+    add("--steps", type=int, default=448)
+    add("--context", type=int, default=512)
+    add("--held-out", type=int, default=96)
+    add("--cache", type=Path, default=Path("runs/tokens"))
+    add("--lock", default="runs/scaling.lock", help="commands with one lock take turns")
+    add("--out", type=Path, default=Path("runs/pretrained.jsonl"), help="(%(default)s)")
+    args = parser.parse_args(argv)
+    job = Workload(args)
+    if args.variant == "sites":
+        rows = (job.on_sites(args.fixed | numbers) for numbers in args.trials)
+    else:
+        rows = job.in_this_process(args.variant, args.fixed, args.trials)
+    for row in rows:
+        print(line := json.dumps(row | {"device": jax.devices()[0].device_kind}), flush=True)
+        with args.out.open("a", encoding="utf-8") as file:
+            print(line, file=file)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""The source of this Python and its packages, with nothing in it twice."""
+
+import random
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+
+HELD_OUT_BYTES = 4_000_000
+
+
+def installed_source() -> np.ndarray:
+    """Files in a fixed random order. Packages copy from each other, so a paragraph counts once."""
+    folders = {sysconfig.get_path(name) for name in ("stdlib", "purelib")}
+    paths = sorted({path for folder in folders for path in Path(folder).rglob("*.py")})
+    random.Random(0).shuffle(paths)
+    files = (path.read_bytes() for path in paths if path.is_file())
+    paragraphs = dict.fromkeys(part for source in files for part in source.split(b"\n\n"))
+    return np.frombuffer(b"\n\n".join(paragraphs), np.uint8)
+
+
+def held_out(corpus: np.ndarray, context: int, tokens: int) -> np.ndarray:
+    """Where the validation windows start. They lie in the first files."""
+    last = min(HELD_OUT_BYTES, len(corpus) // 10) - context - 1
+    return np.linspace(0, last, tokens // context).astype(np.int32)
+
+
+def windows(corpus: np.ndarray, context: int, count: int, seed: int) -> np.ndarray:
+    """Where the training windows start. No token is predicted twice."""
+    first = min(HELD_OUT_BYTES, len(corpus) // 10)
+    starts = np.arange(first, min(len(corpus), 2**31) - context - 1, context, dtype=np.int32)
+    if len(starts) < count:
+        raise ValueError(
+            f"This size needs {count * context:,} bytes of text, and the corpus has "
+            f"{len(starts) * context:,}. Give a longer one with --text."
+        )
+    return np.random.default_rng(seed).choice(starts, count, replace=False)

@@ -1,0 +1,76 @@
+"""The methods under comparison: what is fixed, and first guesses of what is searched."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+import demo_optax as dx
+from benchmarks.quality import baselines
+from benchmarks.quality.optimizers import AXIS, CLIP, MUON, compressed, dense
+
+Numbers = dict[str, Any]
+Transformation = optax.GradientTransformation
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """A dense method is the same on any number of workers, so it has one."""
+
+    make: Callable[..., Transformation]
+    guess: Numbers
+    fixed: Numbers = dataclasses.field(default_factory=dict)
+    workers: int = 4
+
+    def transformation(self, numbers: Numbers) -> Transformation:
+        return self.make(**self.fixed, **numbers)
+
+    def whole_rounds(self, steps: int) -> int:
+        """The most steps that end with a round landing."""
+        every, overlap = self.fixed.get("every", 1), self.fixed.get("overlap", 0)
+        return (steps - overlap) // every * every + overlap
+
+
+def _inner(rate: Any, **numbers: Any) -> Transformation:
+    return optax.chain(CLIP, optax.adamw(rate, b2=0.99, **numbers))
+
+
+def _diloco(*, every: int, outer_rate: Any, outer_momentum: Any, **inner: Any) -> Transformation:
+    outer = optax.sgd(outer_rate, outer_momentum, nesterov=True)
+    exchange = dx.exchange.Dense("float16")
+    return dx.local_steps(_inner(**inner), outer, every=every, axis_name=AXIS, exchange=exchange)
+
+
+def _sparse_loco(
+    *, every: int, top_k: int, outer_rate: Any, decay: Any, **inner: Any
+) -> Transformation:
+    mean = dx.compressed_mean(baselines.SparseLoCo(top_k, decay), AXIS)
+    return dx.local_steps(_inner(**inner), optax.chain(mean, optax.sgd(outer_rate)), every=every)
+
+
+_ADAMW = {"rate": 0.004, "weight_decay": 0.1, "b1": 0.85}
+_DILOCO = _ADAMW | {"outer_rate": 0.8, "outer_momentum": 0.7}
+_SPARSE_LOCO = _ADAMW | {"outer_rate": 1.0, "decay": 0.95}
+
+
+def ours(every: int, top_k: int, workers: int = 4, overlap: int = 4) -> dict[str, Method]:
+    """The gain is not searched, since the rate and the look-ahead together can stand in for it."""
+    guess = {"rate": 0.007, "weight_decay": 0.05, "momentum": 0.7, "outer_momentum": 0.35}
+    guess |= {"lookahead": 0.35, "decay": 1 - 0.05 / every**0.5}
+    fixed = {"every": every, "top_k": top_k, "overlap": overlap, "fast_muon": True}
+    name = f"local_demo {every}/{top_k}" + (f", {workers} workers" if workers != 4 else "")
+    return {name: Method(functools.partial(compressed, dx.local_demo), guess, fixed, workers)}
+
+
+METHODS = {
+    "AdamW": Method(functools.partial(dense, optax.adamw), _ADAMW | {"b2": 0.99}, workers=1),
+    "Muon": Method(
+        functools.partial(dense, MUON), {"rate": 0.006, "weight_decay": 0.1, "beta": 0.9}, workers=1
+    ),
+    "DiLoCo": Method(_diloco, _DILOCO, {"every": 32}),
+    "SparseLoCo": Method(_sparse_loco, _SPARSE_LOCO, {"every": 16, "top_k": 72}),
+    "SparseLoCo, sparser": Method(_sparse_loco, _SPARSE_LOCO, {"every": 64, "top_k": 28}),
+    **ours(16, 168),
+}

@@ -1,0 +1,44 @@
+"""The finished runs, one JSON line each, so that a study can be stopped and shared out."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchmarks.scaling import search
+from benchmarks.scaling.methods import Numbers
+
+SEARCH = "search"
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """`stage` is `SEARCH`, or else the size whose search gave the numbers."""
+
+    method: str
+    size: str
+    stage: str
+    seed: int
+    numbers: Numbers
+    loss: float
+    device: str
+    corpus: str
+
+
+def load(path: Path) -> list[Record]:
+    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    return [Record(**json.loads(line)) for line in lines]
+
+
+def append(path: Path, records: Iterable[Record]) -> None:
+    lines = (json.dumps(dataclasses.asdict(x), separators=(",", ":")) + "\n" for x in records)
+    with path.open("a", encoding="utf-8") as file:
+        file.write("".join(lines))
+
+
+def select(records: Iterable[Record], method: str, size: str, stage: str) -> list[Record]:
+    return [x for x in records if (x.method, x.size, x.stage) == (method, size, stage)]
+
+
+def searched(records: Iterable[Record], method: str, size: str) -> list[search.Result]:
+    return [search.Result(x.numbers, x.loss) for x in select(records, method, size, SEARCH)]

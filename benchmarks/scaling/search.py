@@ -1,0 +1,56 @@
+"""One search for all methods: draw settings around a centre, and move it towards the best."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.scaling.methods import Numbers
+from benchmarks.scaling.workload import Size
+
+# These have no upper bound, and are searched by their logarithm. The rest are by their odds'.
+_UNBOUNDED = ("rate", "weight_decay", "outer_rate")
+DRAWS = 16
+_SPREAD, _NARROWING = 0.55, 0.8
+# The loss hardly depends on these, so they take longer strides.
+_STRIDES = {"weight_decay": 1.5, "b2": 2.0, "decay": 1.3}
+
+
+class Result(NamedTuple):
+    numbers: Numbers
+    loss: float
+
+
+def _to_line(numbers: Numbers) -> np.ndarray:
+    return np.log([x if name in _UNBOUNDED else x / (1 - x) for name, x in numbers.items()])
+
+
+def _from_line(names: Sequence[str], point: np.ndarray) -> Numbers:
+    pairs = zip(names, np.exp(point), strict=True)
+    return {name: float(f"{x if name in _UNBOUNDED else x / (1 + x):.5g}") for name, x in pairs}
+
+
+def centre(results: Sequence[Result]) -> Numbers:
+    """The mean of the best four, weighted by rank."""
+    best = sorted(results, key=lambda x: x.loss if math.isfinite(x.loss) else math.inf)
+    best = best[: DRAWS // 4]
+    weights = np.log(len(best) + 0.5) - np.log(np.arange(1, len(best) + 1))
+    points = [_to_line(result.numbers) for result in best]
+    return _from_line(list(best[0].numbers), np.average(points, axis=0, weights=weights))
+
+
+def generation(guess: Numbers, earlier: Sequence[Result]) -> list[Numbers]:
+    """The centre, and then draws around it."""
+    number = len(earlier) // DRAWS
+    middle = centre(earlier) if earlier else guess
+    spread = _SPREAD * _NARROWING**number * np.array([_STRIDES.get(name, 1) for name in middle])
+    draws = np.random.default_rng(number).standard_normal((DRAWS - 1, len(middle)))
+    return [middle, *(_from_line(list(middle), _to_line(middle) + spread * x) for x in draws)]
+
+
+def carried(numbers: Numbers, searched: Size, size: Size) -> Numbers:
+    """The rate falls with the root of the width, and rate × weight decay × steps stays the same."""
+    factor = math.sqrt(searched.width / size.width)
+    weight_decay = numbers["weight_decay"] * searched.steps / (size.steps * factor)
+    return numbers | {"rate": numbers["rate"] * factor, "weight_decay": weight_decay}

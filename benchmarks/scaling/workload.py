@@ -1,0 +1,128 @@
+"""The sizes, and training many settings of one method side by side on one device."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import lax
+
+import demo_optax as dx
+from benchmarks.quality.optimizers import AXIS
+from benchmarks.scaling import corpus
+from benchmarks.scaling.methods import Method, Numbers
+from examples.lm.model import LanguageModel
+
+VALIDATION_STEPS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """Each has four times the weights of the one before, and twice the tokens a step."""
+
+    width: int
+    layers: int
+    context: int
+    rows: int
+    tokens_a_weight: float = 20
+
+    @functools.cached_property
+    def model(self) -> LanguageModel:
+        """With shapes in place of its weights."""
+        sizes = {"context": self.context, "width": self.width, "layers": self.layers}
+        heads = max(4, self.width // 64)
+        return nnx.eval_shape(lambda: LanguageModel(**sizes, heads=heads, rngs=nnx.Rngs(0)))
+
+    @property
+    def shapes(self) -> Any:
+        return nnx.as_pure(nnx.state(self.model))
+
+    def first_weights(self, seed: int) -> Any:
+        draw = np.random.default_rng(seed).normal
+        return jax.tree.map(
+            lambda x: np.float32(draw(0, 0.02, x.shape) if x.ndim > 1 else np.ones(x.shape)),
+            self.shapes,
+        )
+
+    def loss(self, text: jax.Array, params: Any, starts: jax.Array) -> jax.Array:
+        rows = text[starts[:, None] + jnp.arange(self.context + 1)[None]]
+        return nnx.merge(nnx.graphdef(self.model), params).loss(rows.astype(jnp.int32))
+
+    @property
+    def weights(self) -> int:
+        return optax.tree.size(self.shapes)
+
+    @property
+    def steps(self) -> int:
+        return round(self.tokens_a_weight * self.weights / (self.rows * self.context))
+
+
+SIZES = {
+    "tiny": Size(16, 1, 16, 16, tokens_a_weight=1),
+    "0.1M": Size(64, 2, 64, 16),
+    "0.4M": Size(128, 2, 64, 32),
+    "1.6M": Size(256, 2, 128, 32),
+    "6.4M": Size(384, 4, 256, 32),
+    "25M": Size(512, 8, 256, 64),
+    "100M": Size(832, 12, 512, 64),
+}
+
+
+class Trial(NamedTuple):
+    numbers: Numbers
+    seed: int
+
+
+def schedule(peak: Any, steps: int) -> optax.Schedule:
+    """Up over a twentieth of the steps, and then down on a line to 0."""
+    return lambda step: peak * jnp.interp(step, np.array([0, steps / 20, steps]), np.eye(3)[1])
+
+
+def fit(
+    loss: Callable[..., jax.Array], tx: optax.GradientTransformation, first: Any, batches: jax.Array
+) -> Any:
+    """The shared weights after [steps, workers, ...] batches."""
+
+    def step(carry: Any, batch: jax.Array) -> Any:
+        params, state = carry
+        grads = jax.grad(loss)(dx.local_params(params, state, AXIS), batch)
+        updates, state = tx.update(grads, state, params)
+        return (optax.apply_updates(params, updates), state), None
+
+    def worker(batches: jax.Array) -> Any:
+        return lax.pmean(lax.scan(step, (first, tx.init(first)), batches)[0][0], AXIS)
+
+    return jax.vmap(worker, 1, None, axis_name=AXIS)(batches)
+
+
+def trainer(
+    method: Method, size: Size, text: np.ndarray, trials: int
+) -> Callable[[Sequence[Trial]], np.ndarray]:
+    """A compiled function from that many trials to their shared weights' validation losses."""
+    steps = method.whole_rounds(size.steps)
+    held_out = corpus.held_out(text, size.context, VALIDATION_STEPS * size.rows * size.context)
+
+    def train(text: jax.Array, numbers: Numbers, first: Any, starts: jax.Array) -> jax.Array:
+        tx = method.transformation(numbers | {"rate": schedule(numbers["rate"], steps)})
+        loss = functools.partial(size.loss, text)
+        params = fit(loss, tx, first, starts)
+        return lax.map(functools.partial(loss, params), held_out.reshape(-1, size.rows)).mean()
+
+    @functools.cache
+    def by_seed(*seeds: int) -> tuple[Any, ...]:
+        starts = [corpus.windows(text, size.context, steps * size.rows, seed) for seed in seeds]
+        first = jax.tree.map(lambda *x: np.stack(x), *map(size.first_weights, seeds))
+        return first, np.reshape(starts, (len(seeds), steps, method.workers, -1))
+
+    def arguments(trials: Sequence[Trial]) -> tuple[Any, ...]:
+        numbers = {name: np.float32([x.numbers[name] for x in trials]) for name in method.guess}
+        return text, numbers, *by_seed(*(trial.seed for trial in trials))
+
+    side_by_side = jax.jit(jax.vmap(train, (None, 0, 0, 0)))
+    compiled = side_by_side.lower(*arguments([Trial(method.guess, 0)] * trials)).compile()
+    return lambda trials: np.asarray(compiled(*arguments(trials)))
