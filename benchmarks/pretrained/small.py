@@ -13,7 +13,7 @@ from benchmarks import measure
 from benchmarks.pretrained.variants import VARIANTS
 from benchmarks.scaling import corpus, methods, workload
 
-RATES = np.float32(1e-4 * 2 ** np.arange(0, 7.5, 0.5))
+RATES = np.float32(2e-4 * 2 ** np.arange(7))
 STEPS, WORKERS = 402, 2
 
 
