@@ -1,1 +1,1 @@
-"""Measurements behind docs/benchmarks.md. Run each from the repository root with `python -m`."""
+"""Measurements behind docs/methods.md. Run each from the repository root with `python -m`."""

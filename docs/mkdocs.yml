@@ -9,6 +9,7 @@ exclude_docs: |
   !/CONTRIBUTING.md
   !/CITATION.cff
   !/docs/
+  !/demo_optax/
   !/examples/
   !/notebooks/
   !/benchmarks/
@@ -26,10 +27,13 @@ validation:
   anchors: warn
 nav:
   - README.md
+  - docs/guide.md
   - docs/concepts.md
   - docs/choosing.md
   - docs/existing_loop.md
   - docs/sites.md
+  - docs/pretrained.md
+  - docs/trainers.md
   - docs/steering.md
   - docs/stores.md
   - docs/memory.md
@@ -39,7 +43,9 @@ nav:
   - docs/domino.md
   - docs/from_pytorch.md
   - docs/api.md
+  - docs/reference.md
   - docs/benchmarks.md
+  - docs/methods.md
   - docs/architecture.md
   - CONTRIBUTING.md
 plugins:

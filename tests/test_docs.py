@@ -6,6 +6,8 @@ import json
 import math
 import os
 import re
+import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,10 +15,12 @@ from pathlib import Path
 
 import jax
 import pytest
+from hf import options
 
 import demo_optax as dx
 from benchmarks import pages
 from benchmarks.quality import local, traffic
+from demo_optax.sites import __main__ as sites_command
 from tests.launch import ROOT, environment
 
 PAGES = [*pages.PAGES, ROOT / "CONTRIBUTING.md"]
@@ -39,8 +43,11 @@ def run(folder, *command, **variables):
     return result.stdout.decode()
 
 
-def test_the_api_page_has_every_public_module():
-    listed = re.findall(r"(?m)^::: (\S+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
+def test_the_api_pages_have_every_public_name():
+    entries = runpy.run_path(ROOT / "docs/api_entries.py")
+    assert entries["PAGE"].read_text(encoding="utf-8") == entries["page"]()
+    listed = re.findall(r"(?m)^::: (\S+)", (ROOT / "docs/reference.md").read_text(encoding="utf-8"))
+    assert listed == entries["MODULES"]
     modules = [name for name in dx.__all__ if inspect.ismodule(getattr(dx, name))]
     assert set(listed) == {
         "demo_optax",
@@ -57,7 +64,7 @@ def test_links_lead_somewhere_and_no_block_escapes(page):
     assert set(re.findall(r"(?m)^```(.*)", text)[::2]) <= {"python", "sh", "pycon", "text"}
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/benchmarks.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/benchmarks.md", "docs/methods.md"])
 def test_the_tables_are_the_records(name):
     text = (ROOT / name).read_text(encoding="utf-8")
     without_tables = re.sub(r"(?m)(?<=-->\n)\n(\|.*\n)+", "", text)
@@ -86,7 +93,7 @@ def test_the_figures_in_prose_are_the_records():
             sooner_than("AdamW, bfloat16"),
             f"{peak:.2f}× AdamW's",
         ],
-        "docs/benchmarks.md": [
+        "docs/methods.md": [
             f"loss of {eventful:.2f}, against {calm:.2f} undisturbed",
             f"At {recipe}× fewer bytes",
             f"in {len(adamw)} runs whose best ten lie within 0.01",
@@ -95,6 +102,26 @@ def test_the_figures_in_prose_are_the_records():
     for name, expected in phrases.items():
         text = " ".join((ROOT / name).read_text(encoding="utf-8").split())
         assert [phrase for phrase in expected if phrase not in text] == []
+
+
+def test_the_guides_commands_parse_and_its_warnings_are_the_codes():
+    guide = ROOT / "docs/guide.md"
+    parsers = {
+        "python examples/train_pretrained.py": options.parse,
+        "python -m demo_optax.sites": sites_command._parser().parse_args,
+    }
+    lines = "".join(blocks(guide, "text")).replace("\\\n", "").splitlines()
+    for start, parse in parsers.items():
+        own = [line.removeprefix(start) for line in lines if line.startswith(start)]
+        assert len([parse(shlex.split(line, comments=True)) for line in own]) >= 4
+    files = [*ROOT.glob("demo_optax/**/*.py"), *ROOT.glob("examples/hf/*.py")]
+    source = re.sub(r'"\s+f?"', "", "".join(path.read_text(encoding="utf-8") for path in files))
+    table = guide.read_text(encoding="utf-8").split("## When a warning appears")[1]
+    messages = re.findall(r"(?m)^\| `(.*?)`", table)
+    assert len(messages) > 15
+    for message in messages:
+        words = re.split(r"\b[NSXY]\b%?|\.\.\.|over 8 rounds late", message)
+        assert re.search(".{0,60}".join(re.escape(x.strip()) for x in words), source), message
 
 
 def test_the_citation_has_this_version():

@@ -23,7 +23,7 @@ from benchmarks.scaling import workload
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 sys.path.append(str(EXAMPLES))
-from hf import config, data, hub, model, weights  # noqa: E402
+from hf import config, data, hub, machine, model, weights  # noqa: E402
 
 SITES, ROWS = ("lima", "paris"), 2
 
@@ -75,39 +75,38 @@ class Workload:
         for numbers in trials:
             with filelock.FileLock(self.args.lock, poll_interval=0.01):
                 found = self.losses(compiled(self.first, batches, numbers))
-            peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9
+            peak = round(machine.peak_gigabytes(), 2)
             yield {"variant": variant, "settings": fixed | numbers, **found, "peak GB": peak}
 
     def on_sites(self, settings: dict[str, Any]) -> measure.Row:
         args = self.args
-        with tempfile.TemporaryDirectory() as folder:
-            flags = {
-                "learning-rate" if x == "rate" else x.replace("_", "-"): y
-                for x, y in settings.items()
-            }
-            flags |= {
-                "model": args.model,
-                "data": args.new,
-                "cache": args.cache,
-                "steps": args.steps,
-            }
-            flags |= {"context": args.context, "held-out": args.held_out, "micro-batch": ROWS}
-            flags |= {"store": f"{folder}/store", "out": folder, "quorum": len(SITES), "grace": 120}
-            command = [
-                sys.executable,
-                EXAMPLES / "train_pretrained.py",
-                *(f"--{x}={y}" for x, y in flags.items()),
-            ]
-            sites = [
-                subprocess.Popen([*command, f"--name={name}"], stdout=subprocess.PIPE, text=True)
-                for name in SITES
-            ]
-            logs = [site.communicate()[0] for site in sites]
-            print(*logs, sep="\n", file=sys.stderr)
-            if any(site.returncode for site in sites):
-                sys.exit("error: a site failed. Its messages are above.")
-            run, status = dx.sites.describe(flags["store"]), dx.sites.status(flags["store"])
-            found = self.losses(dx.sites.load(flags["store"], params=self.shapes))
+        folder = tempfile.mkdtemp(prefix="sites-", dir=args.out.parent)
+        flags = {
+            "learning-rate" if x == "rate" else x.replace("_", "-"): y for x, y in settings.items()
+        }
+        flags |= {
+            "model": args.model,
+            "data": args.new,
+            "cache": args.cache,
+            "steps": args.steps,
+        }
+        flags |= {"context": args.context, "held-out": args.held_out, "micro-batch": ROWS}
+        flags |= {"store": f"{folder}/store", "out": folder, "quorum": len(SITES), "grace": 120}
+        command = [
+            sys.executable,
+            EXAMPLES / "train_pretrained.py",
+            *(f"--{x}={y}" for x, y in flags.items()),
+        ]
+        sites = [
+            subprocess.Popen([*command, f"--name={name}"], stdout=subprocess.PIPE, text=True)
+            for name in SITES
+        ]
+        logs = [site.communicate()[0] for site in sites]
+        print(*logs, sep="\n", file=sys.stderr)
+        if any(site.returncode for site in sites):
+            sys.exit("error: a site failed. Its messages are above.")
+        run, status = dx.sites.describe(flags["store"]), dx.sites.status(flags["store"])
+        found = self.losses(dx.sites.load(flags["store"], params=self.shapes))
         plan = dx.plan(run.tx, self.shapes)
         return {"variant": "sites", "settings": settings, **found} | {
             "tokens": status.tokens,
@@ -136,13 +135,24 @@ def main(argv: list[str] | None = None) -> None:
     add("--lock", default="runs/scaling.lock", help="commands with one lock take turns")
     add("--out", type=Path, default=Path("runs/pretrained.jsonl"), help="(%(default)s)")
     args = parser.parse_args(argv)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
     job = Workload(args)
     if args.variant == "sites":
         rows = (job.on_sites(args.fixed | numbers) for numbers in args.trials)
     else:
         rows = job.in_this_process(args.variant, args.fixed, args.trials)
     for row in rows:
-        print(line := json.dumps(row | {"device": jax.devices()[0].device_kind}), flush=True)
+        print(
+            line := json.dumps(
+                row
+                | {
+                    "steps": args.steps,
+                    "context": args.context,
+                    "device": jax.devices()[0].device_kind,
+                }
+            ),
+            flush=True,
+        )
         with args.out.open("a", encoding="utf-8") as file:
             print(line, file=file)
 

@@ -12,7 +12,7 @@ from benchmarks.quality.workload import Run
 
 HEADING = """# Quality results
 
-Written by `python -m benchmarks.quality`. [The method](../../docs/benchmarks.md#quality).
+Written by `python -m benchmarks.quality`. [The method](../../docs/methods.md#quality).
 """
 
 

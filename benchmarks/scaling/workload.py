@@ -55,7 +55,7 @@ class Size:
 
     @property
     def weights(self) -> int:
-        return optax.tree.size(self.shapes)
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
 
     @property
     def steps(self) -> int:

@@ -58,7 +58,8 @@ def local_demo(
     take smaller steps.
 
     Args:
-        learning_rate: The rate, or a schedule for it over the calls. Start at three times AdamW's.
+        learning_rate: The rate, or a schedule for it over the calls. From scratch, start at three
+            times AdamW's. On pretrained weights that does harm: take AdamW's own.
         axis_name: The axis of the workers. With None there is one worker, which still compresses.
         every: The number of steps between exchanges.
         top_k: How many of a tile's 4,096 coefficients are sent. Each takes

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import resource
+import sys
 
 import jax
 import optax
@@ -18,6 +20,13 @@ def _memory() -> float:
     """The devices of a CPU share the host's."""
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return (jax.devices()[0].memory_stats() or {}).get("bytes_limit", host / jax.device_count())
+
+
+def peak_gigabytes() -> float:
+    """Of the first device. For a CPU, that is all that this process has held."""
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    resident *= 1 if sys.platform == "darwin" else 1024
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", resident) / 1e9
 
 
 def show_plan(

@@ -14,6 +14,7 @@ import orbax.checkpoint as ocp
 from lm import local_sites, safety
 
 import demo_optax as dx
+from hf import machine
 from hf.model import Params
 
 
@@ -99,9 +100,8 @@ class Progress(contextlib.ExitStack):
             if self._step > self._saved:
                 self._save(opt_state)
             sys.exit("Ended by SIGTERM. Run it again to rejoin.")
-        peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
         self.say(
             f"The run has ended. The held-out loss is {self._held_out_loss(opt_state):.4f}. "
-            + (f"A device peaked at {peak / 1e9:.2f} GB. " if peak else "")
-            + f"Next: python examples/export_pretrained.py {shlex.quote(self.args.store)} FOLDER"
+            f"Memory peaked at {machine.peak_gigabytes():.2f} GB. "
+            f"Next: python examples/export_pretrained.py {shlex.quote(self.args.store)} FOLDER"
         )

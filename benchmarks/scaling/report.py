@@ -1,0 +1,101 @@
+"""The study's tables and plots, from its records."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+import demo_optax as dx
+from benchmarks import measure
+from benchmarks.quality.optimizers import AXIS
+from benchmarks.scaling import records, search
+from benchmarks.scaling.methods import METHODS
+from benchmarks.scaling.records import Record
+from benchmarks.scaling.workload import SIZES
+
+SMALLEST, MIDDLE = "0.1M", "0.4M"
+
+
+def saving(name: str, size: str) -> float:
+    """Over bfloat16 gradients, by the collectives of the traced step."""
+    if (method := METHODS[name]).workers == 1:
+        return 1.0
+    plan = dx.plan(method.transformation(method.guess), SIZES[size].shapes, AXIS, method.workers)
+    return plan.dense_upload / plan.upload_per_step
+
+
+def rows(found: list[Record], stage: str) -> list[measure.Row]:
+    """A gap is over the seeds that both the method and AdamW have."""
+    table = []
+    for size in SIZES:
+        adamw = {x.seed: x.loss for x in records.select(found, "AdamW", size, stage)}
+        for name in METHODS:
+            if own := [x for x in records.select(found, name, size, stage) if x.seed in adamw]:
+                gaps = [x.loss - adamw[x.seed] for x in own]
+                table.append(
+                    {
+                        "size": size,
+                        "method": name,
+                        "× fewer bytes": round(saving(name, size)),
+                        "loss": f"{np.mean([x.loss for x in own]):.3f}",
+                        "gap": f"{np.mean(gaps):+.3f}",
+                        "by seed": "" if name == "AdamW" else ", ".join(f"{x:+.3f}" for x in gaps),
+                    }
+                )
+    return table
+
+
+def searches(found: list[Record]) -> list[measure.Row]:
+    return [
+        {
+            "size": size,
+            "method": name,
+            "runs": len(results),
+            "best loss": f"{min(x.loss for x in results if math.isfinite(x.loss)):.3f}",
+            "numbers": ", ".join(f"{key}={x:.3g}" for key, x in search.centre(results).items()),
+        }
+        for size in SIZES
+        for name in METHODS
+        if (results := records.searched(found, name, size))
+    ]
+
+
+def plot(carried: list[measure.Row], size: str, out: Path) -> None:
+    figure, (by_size, by_bytes) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
+    for name in dict.fromkeys(row["method"] for row in carried):
+        own = [row for row in carried if row["method"] == name]
+        weights, gaps = [SIZES[row["size"]].weights for row in own], [float(x["gap"]) for x in own]
+        (line,) = by_size.semilogx(weights, gaps, "o-", label=name)
+        for row in (row for row in own if row["size"] == size):
+            upload = 2 * SIZES[size].weights / row["× fewer bytes"]
+            by_bytes.semilogx(upload, float(row["loss"]), "o", color=line.get_color())
+    by_size.set(xlabel="weights", ylabel="validation loss, less AdamW's")
+    by_bytes.set(
+        xlabel="bytes that a worker uploads in a step", ylabel=f"validation loss at {size}"
+    )
+    figure.legend(loc="outside right center")
+    figure.savefig(out, dpi=110)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("records", type=Path, nargs="?", default=Path("runs/scaling.jsonl"))
+    path = parser.parse_args(argv).records
+    found = records.load(path)
+    tables = {f"Searched at {size}": rows(found, size) for size in (SMALLEST, MIDDLE)}
+    tables = {
+        title: table for title, table in (tables | {"Searches": searches(found)}).items() if table
+    }
+    for title, table in tables.items():
+        print(f"\n{title}\n\n{measure.table(table)}")
+    path.with_suffix(".json").write_text(json.dumps(tables, indent=1) + "\n", encoding="utf-8")
+    carried = tables.get(f"Searched at {SMALLEST}", [])
+    size = MIDDLE if any(row["size"] == MIDDLE for row in carried) else SMALLEST
+    plot(carried, size, path.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""The searches and studies of the benchmarks, at a tiny size."""
+
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks.scaling import __main__ as command
+from benchmarks.scaling import corpus, records, report, search, workload
+from tests.launch import ROOT
+
+
+def test_no_token_is_trained_on_twice_or_held_out():
+    text = np.zeros(10_000, np.uint8)
+    starts = np.sort(corpus.windows(text, 16, 500, seed=1))
+    assert np.diff(starts).min() >= 16 and corpus.held_out(text, 16, 256).max() + 16 < starts[0]
+    with pytest.raises(ValueError, match="needs 9,600 bytes.*--text"):
+        corpus.windows(text, 16, 600, seed=1)
+
+
+def test_the_search_finds_a_minimum_past_runs_that_diverge():
+    def loss(numbers):
+        odds = numbers["b1"] / (1 - numbers["b1"])
+        return (
+            np.nan
+            if numbers["rate"] > 0.012
+            else np.log(numbers["rate"] / 0.01) ** 2 + np.log(odds / 4) ** 2
+        )
+
+    results = []
+    for _ in range(4):
+        drawn = search.generation({"rate": 0.004, "b1": 0.9}, results)
+        results += [search.Result(numbers, loss(numbers)) for numbers in drawn]
+    assert search.centre(results) == pytest.approx({"rate": 0.01, "b1": 0.8}, rel=0.1)
+
+
+def test_the_rule_keeps_the_weight_decay_of_a_whole_run():
+    small, large = workload.SIZES["0.1M"], workload.SIZES["1.6M"]
+    numbers = search.carried({"rate": 0.01, "weight_decay": 0.1, "b1": 0.9}, small, large)
+    assert (numbers["rate"], numbers["b1"]) == (0.005, 0.9)
+    assert numbers["rate"] * numbers["weight_decay"] * large.steps == pytest.approx(
+        0.001 * small.steps
+    )
+
+
+@pytest.mark.slow
+def test_a_study_resumes_and_is_reported(tmp_path, monkeypatch):
+    out = tmp_path / "study.jsonl"
+    monkeypatch.setattr(search, "DRAWS", 4)
+    monkeypatch.setattr(workload, "VALIDATION_STEPS", 2)
+    monkeypatch.setattr(report, "SMALLEST", "tiny")
+    for flags in ("--generations 1", "--generations 2", "--carry tiny --seeds 0 1 2 3"):
+        command.main(
+            [
+                "AdamW",
+                "tiny",
+                *flags.split(),
+                "--text",
+                str(ROOT / "docs/api.md"),
+                "--out",
+                str(out),
+            ]
+        )
+    found = records.load(out)
+    assert [x.stage for x in found] == [records.SEARCH] * 8 + ["tiny"] * 4
+    assert (
+        len({x.loss for x in found[8:]}) == 4 and max(x.loss for x in found[8:]) < np.log(256) - 1
+    )
+    report.main([str(out)])
+    (row,) = json.loads(out.with_suffix(".json").read_text())["Searched at tiny"]
+    assert float(row["loss"]) == pytest.approx(np.mean([x.loss for x in found[8:]]), abs=1e-3)
+    assert 1000 < report.saving("local_demo 16/168", "0.4M") < 1100
