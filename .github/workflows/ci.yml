@@ -45,3 +45,18 @@ jobs:
       - run: pip install ".[test]"
       - run: python -m pytest -q -n 2 -m sweep
       - run: python -m tests.mutations
+
+  trainers:
+    if: github.event_name == 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: |
+            3.11
+            3.12
+      # Ubuntu otherwise forbids the namespace that keeps MaxText off the network.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: bash .ci/trainers

@@ -20,7 +20,8 @@ RUN = {
     "keep_every": None,
 }
 # What two sites on a laptop get, for the flags that are not given.
-TRIAL = {"model": "HuggingFaceTB/SmolLM2-135M", "context": 128, "held_out": 8, "steps": 32}
+TRIAL = {"model": "HuggingFaceTB/SmolLM2-135M", "context": 128, "held_out": 8}
+TRIAL |= {"steps": 16, "every": 4, "overlap": 1, "top_k": 64}
 
 
 def amount(text: str) -> float:
@@ -88,4 +89,5 @@ def _make_trial(args: argparse.Namespace) -> None:
     args.store, args.sites = str(args.out / "store"), 2
     args.quorum = 2
     for name, value in (TRIAL | {"data": source}).items():
-        setattr(args, name, getattr(args, name) or value)
+        if getattr(args, name) is None:
+            setattr(args, name, value)

@@ -69,9 +69,8 @@ def stormy(seed, amended=False, **more):
 
 
 def seeds(few, more):
-    sweeps = [range(n, n + 100) for n in range(100, 2000, 100)]
-    given = [range(few), pytest.param(range(few, more), marks=pytest.mark.slow)]
-    given += [pytest.param(x, marks=pytest.mark.sweep) for x in sweeps]
+    sweeps = [range(few, more), *(range(n, n + 100) for n in range(100, 2000, 100))]
+    given = [range(few), *(pytest.param(x, marks=pytest.mark.sweep) for x in sweeps)]
     return pytest.mark.parametrize("seeds", given, ids=str)
 
 
