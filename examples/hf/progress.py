@@ -19,7 +19,7 @@ from hf.model import Params
 
 
 class Progress(contextlib.ExitStack):
-    """A checkpoint spares a site a download, and keeps the progress that it has not sent."""
+    """A checkpoint spares a site a download, and keeps the work that it has not sent."""
 
     def __init__(
         self,

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -111,4 +112,6 @@ def write(out: Path, params: Params, files: dict[str, bytes], dtype: str) -> Non
             (folder / name).write_bytes(files[name])
         for name, record in {hub.INDEX: index, "config.json": config}.items():
             (folder / name).write_text(json.dumps(record, indent=2), encoding="utf-8")
+        for path in folder.glob("*.safetensors"):  # which only their owner could read
+            shutil.copymode(folder / "config.json", path)
         folder.replace(out)

@@ -79,6 +79,7 @@ def test_a_written_folder_has_the_tensors_that_were_read(family, tmp_path):
     assert_equal(tensors(tmp_path / "out"), tensors(FOLDER / family))
     assert hub.small_files(str(tmp_path / "out")).keys() == files.keys()
     assert [x.name for x in tmp_path.iterdir()] == ["out"]
+    assert len({x.stat().st_mode for x in (tmp_path / "out").iterdir()}) == 1
 
 
 def test_older_and_newer_spellings_of_the_rotary_positions_agree():
