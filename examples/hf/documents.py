@@ -25,6 +25,11 @@ class Piece(NamedTuple):
     ends_document: bool
 
 
+def _composed(text: str) -> str:
+    """A Mac may save an accent apart from its letter."""
+    return unicodedata.normalize("NFC", text)
+
+
 def _kind(path: Path) -> str:
     return (path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix.lower()
 
@@ -39,7 +44,7 @@ def files(paths: Sequence[Path]) -> list[Path]:
             found.append(path)
             continue
         below = {
-            unicodedata.normalize("NFC", name.as_posix()): path / name
+            _composed(name.as_posix()): path / name
             for name in (x.relative_to(path) for x in path.rglob("*") if x.is_file())
             if _kind(name) in _IN_FOLDERS and not any(x.startswith((".", "__")) for x in name.parts)
         }
@@ -55,7 +60,8 @@ def files(paths: Sequence[Path]) -> list[Path]:
 def _check_utf8(text: str, path: Path, first_line: int) -> None:
     if wrong := _NOT_UTF8.search(text):
         line = first_line + text.count("\n", 0, wrong.start())
-        raise ValueError(f"--data {path}, line {line:,}, is not UTF-8. Save it as UTF-8 text.")
+        cause = "has a NUL, as UTF-16 does" if wrong[0] == "\0" else "is not UTF-8"
+        raise ValueError(f"--data {path}, line {line:,}, {cause}. Save it as plain UTF-8 text.")
 
 
 def _field(record: Any, column: str, place: str) -> Piece:
@@ -65,7 +71,7 @@ def _field(record: Any, column: str, place: str) -> Piece:
         advice = f"Name one of {others} with --column" if others else "Remove it"
         raise ValueError(f"--data {place}, has no text in a field {column!r}. {advice}.")
     # JSON can spell half of a surrogate pair, and text from the web often does.
-    return Piece(text.encode(errors="replace").decode(), True)
+    return Piece(_composed(text.encode(errors="replace").decode().rstrip()), True)
 
 
 def _parquet(path: Path, column: str) -> Iterator[Piece]:
@@ -90,12 +96,16 @@ def _json_lines(file: TextIO, path: Path, column: str) -> Iterator[Piece]:
 
 
 def _text(file: TextIO, path: Path) -> Iterator[Piece]:
-    """The file is one document. Its pieces end with a line where they can."""
-    line = 1
+    """The file is one document. It is cut at the ends of lines where it can be."""
+    line, blank = 1, ""
     while text := file.read(_PIECE) + file.readline(_PIECE):
         _check_utf8(text, path, line)
         line += text.count("\n")
-        yield Piece(text, False)
+        # White space waits for the text after it, since editors differ in how they end a file.
+        if words := text.rstrip():
+            yield Piece(_composed(blank + words), False)
+            blank = ""
+        blank += text[len(words) :]
     yield Piece("", True)
 
 

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import unicodedata
 
 import numpy as np
 import pyarrow
@@ -32,13 +33,13 @@ def saved(folder, name, content):
 
 def test_each_epoch_has_all_rows_but_the_held_out_ones_in_an_order_of_its_own(tmp_path):
     rows = packed(saved(tmp_path, "a.jsonl", LINES))
-    tokens = [x for text in TEXTS for x in (*TOKENIZER.encode(text).ids, 0)]
+    tokens = [x for text in TEXTS for x in (*TOKENIZER.encode(text.rstrip()).ids, 0)]
     expected = np.reshape(tokens[: len(tokens) // 16 * 16], (-1, 16)).tolist()
     first, second = (rows.take(range(i * rows.rows, (i + 1) * rows.rows)).tolist() for i in (0, 7))
     assert first != second and sorted(first) == sorted(second)
     assert sorted(first + rows.held_out.tolist()) == sorted(expected)
     # Sites with other versions of the libraries must deal the same rows.
-    assert [expected.index(row) for row in first[:3]] == [13, 7, 47]
+    assert [expected.index(row) for row in first[:3]] == [48, 7, 47]
 
 
 def test_the_fingerprint_depends_on_the_text_alone(tmp_path):
@@ -46,7 +47,8 @@ def test_the_fingerprint_depends_on_the_text_alone(tmp_path):
         pyarrow.table({"text": TEXTS}), tmp_path / "a.parquet", row_group_size=5
     )
     for i, text in enumerate(TEXTS):
-        saved(tmp_path, f"folder [1]/{i:02}.txt", text.replace("\n", "\r\n").encode("utf-8-sig"))
+        as_saved = unicodedata.normalize("NFD", text[:-1] + "\n" * (i % 3)).replace("\n", "\r\n")
+        saved(tmp_path, f"folder [1]/{i:02}.txt", as_saved.encode("utf-8-sig"))
     for litter in ("._00.txt", ".DS_Store", "README.md", "__MACOSX/a.txt"):
         saved(tmp_path / "folder [1]", litter, b"\xff")
     ways = {
@@ -70,7 +72,8 @@ def test_the_fingerprint_depends_on_the_text_alone(tmp_path):
 
 def test_it_is_read_once_and_in_pieces(tmp_path, monkeypatch):
     path = saved(tmp_path, "long.txt", b"word " * 60_000)
-    assert max(len(piece.text) for piece in documents.read(path, "")) <= 2**17
+    pieces = [piece.text for piece in documents.read(path, "")]
+    assert max(map(len, pieces)) < 2**18 and "".join(pieces) == path.read_text().rstrip()
     before = packed(path).fingerprint
     monkeypatch.setattr(documents, "read", None)
     assert packed(path).fingerprint == before
