@@ -20,8 +20,7 @@ import demo_optax as dx
 from benchmarks import measure, shapes
 from demo_optax import nn
 
-# A round costs the same however long it is, so these are short.
-EVERY, HEAD_SIZE = 4, 64
+EVERY, HEAD_SIZE = 16, 64
 TARGET_SIZE = "1.1B"
 # Micro-batches, their rows, and a row's tokens: 128k tokens a step.
 BATCH, TINY_BATCH = (16, 4, 2048), (2, 2, 16)
@@ -50,8 +49,6 @@ def card_memory() -> float:
 def model(size: str) -> tuple[Callable[[Any, jax.Array], jax.Array], Any]:
     layers, width, hidden, keys, vocabulary = shapes.LLAMAS[size]
     options = {"num_kv_heads": keys // HEAD_SIZE, "tiles": 1, "remat": True, "dtype": jnp.bfloat16}
-    if jax.default_backend() == "gpu":
-        options["attention_fn"] = functools.partial(nn.causal_attention, implementation="cudnn")
     heads, rngs = width // HEAD_SIZE, nnx.Rngs(0)
     graph, blocks = nnx.split(
         nn.Llama(width, hidden, heads, layers, axis_name="tp", rngs=rngs, **options)

@@ -47,13 +47,16 @@ def small_files(model: str) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in SMALL_FILES if (folder / name).is_file()}
 
 
+def _shards(folder: Path) -> list[str]:
+    return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+
+
 def weight_files(folder: Path) -> list[Path]:
     """Those that transformers would read. An earlier save may have left others beside them."""
     if (folder / WEIGHTS).is_file():
         return [folder / WEIGHTS]
     if (folder / INDEX).is_file():
-        names = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
-        return [folder / name for name in sorted(set(names))]
+        return [folder / name for name in _shards(folder)]
     if found := sorted(folder.glob("*.safetensors")):
         return found
     raise ValueError(
@@ -63,4 +66,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def with_weights(model: str) -> Path:
-    return fetch(model, [*SMALL_FILES, INDEX, "model*.safetensors"])
+    folder = fetch(model, [*SMALL_FILES, INDEX, WEIGHTS])
+    if (folder / WEIGHTS).is_file():
+        return folder
+    return fetch(model, _shards(folder) if (folder / INDEX).is_file() else ["*.safetensors"])

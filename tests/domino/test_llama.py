@@ -92,6 +92,18 @@ def test_the_default_attention_over_float32_weights(dtype, tolerance):
         assert np.linalg.norm(np.asarray(grad) - exact) < 10 * tolerance * np.linalg.norm(exact)
 
 
+def test_float16_with_segments_runs_on_a_cpu():
+    q, k, v = (np.float16(X.reshape(4, 6, 6, 4)[:, :, :heads]) for heads in (6, 2, 2))
+    ours = jax.jit(nn.causal_attention)(q, k, v, SEGMENTS)
+    assert ours.dtype == np.float16
+    assert_close(ours, exact_attention(*map(np.float64, (q, k, v)), SEGMENTS), 2e-3)
+
+
+def test_rope_scales_need_one_factor_for_each_pair():
+    with jax.set_mesh(make_mesh(tp=1)), pytest.raises(ValueError, match="3 factors.*need 2"):
+        llama(rope_scales=[1, 1, 1])
+
+
 @pytest.mark.long
 def test_local_demo_reads_a_llama_and_its_gradients_stay_in_the_worker():
     with jax.set_mesh(mesh := make_mesh(dp=2, tp=2)):

@@ -117,6 +117,21 @@ def test_shards_that_no_index_lists_are_not_read(tmp_path):
     assert_equal(read(folder)[1], read(FOLDER / "llama")[1])
 
 
+def test_only_the_listed_shards_are_downloaded(tmp_path, monkeypatch):
+    source, cache = copy_of("llama", tmp_path), tmp_path / "cache"
+    (source / "consolidated.safetensors").write_bytes(b"")
+    cache.mkdir()
+
+    def download(name, allow_patterns):
+        for path in (x for pattern in allow_patterns for x in source.glob(pattern)):
+            shutil.copy(path, cache)
+        return cache
+
+    monkeypatch.setattr(hub.huggingface_hub, "snapshot_download", download)
+    assert_equal(read(hub.with_weights("owner/model"))[1], read(source)[1])
+    assert not (cache / "consolidated.safetensors").exists()
+
+
 def test_a_tied_head_may_be_stored_alone_or_twice_and_any_other_tensor_is_named(tmp_path):
     folder = copy_of("qwen2", tmp_path)
     rest = safetensors.numpy.load_file(folder / hub.WEIGHTS)
