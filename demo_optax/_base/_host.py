@@ -56,13 +56,24 @@ def on_device(sharding: jax.sharding.Sharding) -> jax.sharding.Sharding:
     return sharding.with_memory_kind("device") if away else sharding
 
 
+def _moved_to_device(leaf: jax.Array) -> jax.Array:
+    return jax.device_put(leaf, jax.memory.Space.Device)
+
+
+def _is_typed_as_the_hosts(leaf: jax.Array) -> bool:
+    return is_on_host(leaf) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
+
+
 def to_device(leaf: jax.Array) -> jax.Array:
+    if _is_typed_as_the_hosts(leaf):
+        # Since JAX 0.12.1, a CPU's `device_put` refuses the layout that a step gives such an array.
+        return jax.jit(_moved_to_device, out_shardings=on_device(leaf.sharding))(leaf)
     return jax.device_put(leaf, on_device(leaf.sharding)) if is_on_host(leaf) else leaf
 
 
 def to_host(leaf: jax.Array) -> jax.Array:
     """The same shards in the host's memory, where a step passes them on without reading them."""
-    if is_on_host(leaf) and jax.typeof(leaf).memory_space == jax.memory.Space.Host:
+    if _is_typed_as_the_hosts(leaf):
         return leaf
     # An array assembled on the host is typed as a device's, and crashes a step that donates.
     return jax.device_put(to_device(leaf), leaf.sharding.with_memory_kind("pinned_host"))
