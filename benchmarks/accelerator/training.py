@@ -7,9 +7,7 @@ import argparse
 import dataclasses
 import functools
 import json
-import random
 import shutil
-import sysconfig
 import zlib
 from pathlib import Path
 from typing import Any
@@ -25,6 +23,7 @@ import demo_optax as dx
 from benchmarks import measure
 from benchmarks.quality.optimizers import AXIS
 from benchmarks.quality.workload import Run
+from benchmarks.scaling import corpus
 from examples.lm import text
 from examples.lm.model import LanguageModel
 
@@ -51,13 +50,10 @@ TINY = Sizes(16, 1, 16, 2, 4, 16, 8, 100_000, (1.0,))
 
 def installed_source(most: int) -> np.ndarray:
     """Distinct files in a fixed random order, so that the last tenth is like the rest."""
-    folders = {sysconfig.get_path(name) for name in ("stdlib", "purelib")}
-    paths = sorted({path for folder in folders for path in Path(folder).rglob("*.py")})
-    random.Random(0).shuffle(paths)
     files: dict[bytes, None] = {}
     size = 0
-    for path in filter(Path.is_file, paths):
-        if (source := path.read_bytes()) not in files:
+    for source in corpus.installed_files():
+        if source not in files:
             files[source], size = None, size + len(source)
         if size >= most:
             break

@@ -2,6 +2,7 @@
 
 import random
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +10,17 @@ import numpy as np
 HELD_OUT_BYTES = 4_000_000
 
 
-def installed_source() -> np.ndarray:
-    """Files in a fixed random order. Packages copy from each other, so a paragraph counts once."""
+def installed_files() -> Iterator[bytes]:
+    """In a fixed random order."""
     folders = {sysconfig.get_path(name) for name in ("stdlib", "purelib")}
     paths = sorted({path for folder in folders for path in Path(folder).rglob("*.py")})
     random.Random(0).shuffle(paths)
-    files = (path.read_bytes() for path in paths if path.is_file())
+    return (path.read_bytes() for path in paths if path.is_file())
+
+
+def installed_source() -> np.ndarray:
+    """Packages copy from each other, so a paragraph counts once."""
+    files = installed_files()
     paragraphs = dict.fromkeys(part for source in files for part in source.split(b"\n\n"))
     return np.frombuffer(b"\n\n".join(paragraphs), np.uint8)
 

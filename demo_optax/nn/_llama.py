@@ -278,7 +278,8 @@ class Llama(nnx.Module):
             if _HEAD_NORMS[0] in weights:
                 q = _normed(q, weights["query_norm"], self.norm_eps)
                 k = _normed(k, weights["key_norm"], self.norm_eps)
-            q, k = (_rotate(part, positions, self._frequencies(x)) for part in (q, k))
+            frequencies = self._frequencies(x)
+            q, k = (_rotate(part, positions, frequencies) for part in (q, k))
             return self.attention_fn(q, k, v, segment_ids).reshape(*x.shape[:2], -1)
 
         def swiglu(batch: _Batch) -> jax.Array:

@@ -93,11 +93,13 @@ def named_stacks(params: optax.Params) -> dict[_trees.Names, Axes]:
             shapes[name] = shape = getattr(leaf, "shape", ())
             layers[name], experts[name] = _named(box, len(shape))
 
+    nested = {name: axes for name, axes in layers.items() if len(axes) > 1}
+
     def with_inner_scans(name: _trees.Names) -> Axes:
         """A leaf may know of the outer one of two scans, where its neighbours name both."""
         own, scope = layers[name], name[:-2] if name[-1:] == ("kernel",) else name[:-1]
-        for other, axes in layers.items() if len(own) == 1 else ():
-            is_neighbour = other[: len(scope)] == scope and len(axes) > 1 and axes[0] == own[0]
+        for other, axes in nested.items() if len(own) == 1 else ():
+            is_neighbour = other[: len(scope)] == scope and axes[0] == own[0]
             if is_neighbour and all(
                 shapes[other][a : a + 1] == shapes[name][a : a + 1] for a in axes
             ):

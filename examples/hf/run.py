@@ -49,7 +49,9 @@ class Run:
 
     def refuse_other(self, run: "Run") -> None:
         for name in ("config.json", "tokenizer.json"):
-            if json.loads(self.files[name]) != json.loads(run.files[name]):
+            own, runs = self.files[name], run.files[name]
+            # A tokenizer has megabytes, so it is parsed only if the bytes differ.
+            if own != runs and json.loads(own) != json.loads(runs):
                 raise ValueError(
                     f"The {name} of --model is not the run's. Leave --model out to take the run's, "
                     "or give another --store."
