@@ -24,7 +24,8 @@ def found_numbers(args: argparse.Namespace) -> Numbers:
 
 def run(args: argparse.Namespace) -> None:
     method = METHODS[args.method]
-    text = np.fromfile(args.text, np.uint8) if args.text else corpus.installed_source()
+    is_file = args.text and not args.text.is_dir()
+    text = np.fromfile(args.text, np.uint8) if is_file else corpus.installed_source(args.text)
     origin = jax.devices()[0].device_kind, f"{len(text)} bytes, CRC {zlib.crc32(text):08x}"
     if others := {x.corpus for x in records.load(args.out)} - {origin[1]}:
         raise SystemExit(
@@ -66,7 +67,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     add("--carry", choices=SIZES, help="start from the result of the search at this size")
     add("--numbers-of", choices=METHODS, help="take that search from another method")
-    add("--text", type=Path, help="a file of bytes (the installed Python source)")
+    add("--text", type=Path, help="a file, or a folder of Python source (all that is installed)")
     add("--out", type=Path, default=Path("runs/scaling.jsonl"), help="(%(default)s)")
     args = parser.parse_args(argv)
     if bool(args.generations) == bool(args.seeds) or (args.seeds and not args.carry):

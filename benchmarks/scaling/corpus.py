@@ -1,4 +1,4 @@
-"""The source of this Python and its packages, with nothing in it twice."""
+"""The source of Python packages, with nothing in it twice."""
 
 import random
 import sysconfig
@@ -10,17 +10,17 @@ import numpy as np
 HELD_OUT_BYTES = 4_000_000
 
 
-def installed_files() -> Iterator[bytes]:
-    """In a fixed random order."""
-    folders = {sysconfig.get_path(name) for name in ("stdlib", "purelib")}
+def installed_files(folder: Path | None = None) -> Iterator[bytes]:
+    """In a fixed random order. Without a folder, those of this Python and its packages."""
+    folders = [folder] if folder else [sysconfig.get_path(name) for name in ("stdlib", "purelib")]
     paths = sorted({path for folder in folders for path in Path(folder).rglob("*.py")})
     random.Random(0).shuffle(paths)
     return (path.read_bytes() for path in paths if path.is_file())
 
 
-def installed_source() -> np.ndarray:
+def installed_source(folder: Path | None = None) -> np.ndarray:
     """Packages copy from each other, so a paragraph counts once."""
-    files = installed_files()
+    files = installed_files(folder)
     paragraphs = dict.fromkeys(part for source in files for part in source.split(b"\n\n"))
     return np.frombuffer(b"\n\n".join(paragraphs), np.uint8)
 

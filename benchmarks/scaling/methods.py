@@ -50,9 +50,11 @@ def _sparse_loco(
     return dx.local_steps(_inner(**inner), optax.chain(mean, optax.sgd(outer_rate)), every=every)
 
 
-_ADAMW = {"rate": 0.004, "weight_decay": 0.1, "b1": 0.85}
-_DILOCO = _ADAMW | {"outer_rate": 0.8, "outer_momentum": 0.7}
-_SPARSE_LOCO = _ADAMW | {"outer_rate": 1.0, "decay": 0.95}
+_ADAMW = {"rate": 0.0032, "weight_decay": 0.07, "b1": 0.77, "b2": 0.992}
+_MUON = {"rate": 0.011, "weight_decay": 0.077, "beta": 0.91}
+_DILOCO = {"rate": 0.0031, "weight_decay": 0.11, "b1": 0.84}
+_DILOCO |= {"outer_rate": 0.83, "outer_momentum": 0.68}
+_SPARSE_LOCO = {"rate": 0.0046, "weight_decay": 0.059, "b1": 0.8, "outer_rate": 1.27, "decay": 0.84}
 # The gain is not searched, since the rate and the look-ahead together can stand in for it.
 _DEFAULTS = {"rate": 0.007, "weight_decay": 0.05, "momentum": 0.7, "outer_momentum": 0.35}
 _DEFAULTS |= {"lookahead": 0.35, "decay": 0.9875}
@@ -69,10 +71,8 @@ def _ours(every: int, top_k: int, guess: Numbers, workers: int = 4, overlap: int
 
 
 METHODS = {
-    "AdamW": Method(functools.partial(dense, optax.adamw), _ADAMW | {"b2": 0.99}, workers=1),
-    "Muon": Method(
-        functools.partial(dense, MUON), {"rate": 0.006, "weight_decay": 0.1, "beta": 0.9}, workers=1
-    ),
+    "AdamW": Method(functools.partial(dense, optax.adamw), _ADAMW, workers=1),
+    "Muon": Method(functools.partial(dense, MUON), _MUON, workers=1),
     "DiLoCo": Method(_diloco, _DILOCO, {"every": 32}),
     "SparseLoCo": Method(_sparse_loco, _SPARSE_LOCO, {"every": 16, "top_k": 72}),
     "local_demo 16/168": _ours(16, 168, _LONG_RUN),

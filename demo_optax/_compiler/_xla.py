@@ -35,7 +35,7 @@ def later(x: jax.Array, first: jax.Array | None) -> jax.Array:
         return x
     # A CPU finds a maximum slowly.
     witness = lax.platform_dependent(first, cpu=lambda y: y[(0,) * y.ndim], default=jnp.max)
-    return jnp.where(witness > jnp.inf, 0, x)
+    return jnp.where(witness > jnp.inf, jnp.zeros((), x.dtype), x)
 
 
 def in_turn(

@@ -38,6 +38,7 @@ class Devices:
         return self._shard(x, (*[()] * dim, self.names))
 
     def as_stored(self, x: jax.Array) -> jax.Array:
+        """Shards an array of the leaf's rank as the leaf is."""
         return self._shard(x, self.axes)
 
     def _shard(self, x: jax.Array, axes: DimAxes) -> jax.Array:

@@ -44,6 +44,21 @@ def known_axes(leaf: ArrayOrShape) -> _shards.DimAxes:
     return _shards.dim_axes(spec, jnp.ndim(leaf))
 
 
+def zeros_split_like(
+    leaf: jax.Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike
+) -> jax.Array:
+    """Zeros of the leaf's rank, which are split as it is where their shape allows."""
+    is_traced = isinstance(leaf, jax.core.Tracer)
+    sharding = getattr(jax.typeof(leaf) if is_traced else leaf, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
+        return jnp.zeros(shape, dtype, device=None if is_traced else sharding)
+    if not _divides(shape, known_axes(leaf), sharding.mesh):
+        sharding = sharding.update(spec=P())
+    if not is_traced:
+        return jnp.zeros(shape, dtype, device=sharding)
+    return jnp.zeros(shape, dtype, out_sharding=sharding if any(sharding.spec) else None)
+
+
 def param_splits(
     params: optax.Params, mesh: AnyMesh, axis_name: str, param_specs: PyTree
 ) -> dict[_trees.Names, _shards.DimAxes]:

@@ -28,17 +28,29 @@ class Message(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """Keeping `k` of a tile's entries: the largest, or the winner of each of `k` strided groups."""
+    """Keeping `k` of a tile's entries: the largest, or the winner of each of `k` strided groups.
+
+    With `may_skip`, the code after a group's last place says that the group sends nothing.
+    """
 
     entries: int
     k: int
     value_bits: int
     grouped: bool
+    may_skip: bool = False
+
+    @property
+    def places(self) -> int:
+        """How many entries an index chooses between."""
+        return -(-self.entries // self.k) if self.grouped else self.entries
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        choices = -(-self.entries // self.k) if self.grouped else self.entries
-        return (choices - 1).bit_length(), self.value_bits, quantize.SCALE_BITS
+        return (self.places + self.may_skip - 1).bit_length(), self.value_bits, quantize.SCALE_BITS
+
+    def unless_skipped(self, codes: jax.Array, values: jax.Array) -> jax.Array:
+        """The values, with zeros where these indices' codes say that nothing was sent."""
+        return jnp.where(codes < self.places, values, 0) if self.may_skip else values
 
     def shapes(self, tiles: int) -> list[tuple[int, int]]:
         return [(tiles, self.k), (tiles, self.k), (tiles, quantize.scale_count(self.value_bits))]
@@ -51,6 +63,7 @@ class Code:
     def indices(self, codes: jax.Array) -> jax.Array:
         """Inside the tile whatever the codes are, since they may come from a store."""
         codes = codes.astype(jnp.int32)
+        codes = self.unless_skipped(codes, codes)
         if self.grouped:
             codes = codes * self.k + lax.broadcasted_iota(jnp.int32, codes.shape, codes.ndim - 1)
         return jnp.minimum(codes, self.entries - 1)

@@ -56,6 +56,12 @@ class View:
         """Of each matrix alone, so that scanning layers changes nothing."""
         return jnp.sqrt(jnp.mean(x**2, axis=self.within, keepdims=True))
 
+    def rms_of_used_rows(self, x: jax.Array) -> jax.Array:
+        """The same without the rows of zeros, so that a table's unused rows change nothing."""
+        squares = jnp.mean(x**2, axis=self.columns, keepdims=True)
+        used = jnp.sum(squares > 0, axis=self.rows, keepdims=True, dtype=x.dtype)
+        return jnp.sqrt(squares.sum(axis=self.rows, keepdims=True) / jnp.maximum(used, 1))
+
 
 # The view of [count, rows, columns].
 STACK = View((0,), (1,), (2,))
@@ -198,3 +204,42 @@ def orthogonalize_quickly(leaf: jax.Array, view: View) -> jax.Array:
     """The same direction, less exactly. A CPU is quick at solving, an accelerator in bfloat16."""
     x = lax.platform_dependent(view.matrices(leaf), cpu=rational_step, default=in_bfloat16)
     return view.leaf(x, leaf.shape)
+
+
+# The scaled iteration maps 1 near 0, and beyond this too near for float32.
+_LEAST_ASSUMED_ROOT = 0.04
+_ROOT_ERROR = 1e-3
+
+
+def _root_scales(condition: float) -> np.ndarray:
+    """Chen and Chow's factors for x ← x·(3 − x²)/2, which lift a small x by 2.6 and not by 1.5."""
+    least = condition**-0.5
+    scales = []
+    while least < 1 - _ROOT_ERROR:
+        assumed = max(least, _LEAST_ASSUMED_ROOT)
+        scales.append(math.sqrt(3 / (1 + assumed + assumed**2)))
+        least = min(x * (3 - x**2) / 2 for x in (scales[-1] * least, scales[-1]))
+    return np.array(scales, np.float32)
+
+
+def inverse_root(x: jax.Array, condition: float) -> jax.Array:
+    """X^-½ of positive definite matrices, whose norm is at most `condition` least eigenvalues.
+
+    The coupled Newton–Schulz iteration needs only matmuls. So it is sharded like any other, and
+    coordinates that X keeps apart stay exactly apart.
+    """
+    matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
+    norm = jnp.linalg.norm(x, axis=(-2, -1), keepdims=True)
+
+    def iterate(
+        roots: tuple[jax.Array, jax.Array], scale: jax.Array
+    ) -> tuple[tuple[jax.Array, jax.Array], None]:
+        root, inverse = roots
+        factor = scale * (3 * identity - scale**2 * matmul(inverse, root)) / 2
+        return (matmul(root, factor), matmul(factor, inverse)), None
+
+    # Under shard_map, both must vary over the same axes from the start.
+    start = (x / norm, identity + jnp.zeros_like(x))
+    (_, inverse), _ = lax.scan(iterate, start, _root_scales(condition))
+    return inverse * lax.rsqrt(norm)

@@ -62,7 +62,9 @@ def mean(
         senders, count, rows, columns, k = indices.shape
 
         def some(indices: jax.Array, signs: jax.Array, scales: jax.Array) -> jax.Array:
-            values = quantize.decode(signs, scales[..., None, None], 1)
+            values = code.unless_skipped(
+                indices, quantize.decode(signs, scales[..., None, None], 1)
+            )
             kept = [
                 y.swapaxes(0, 1).reshape(senders, -1, k) for y in (code.indices(indices), values)
             ]
@@ -93,7 +95,7 @@ def signed_sums(
         tiles = dataclasses.replace(tiling, shape=strips.shape).split(strips)
         places = code.indices(indices).reshape(len(tiles), -1)
         values = topk.take(bases.forward(tiles, _basis(tiling)), places).reshape(indices.shape)
-        return jnp.where(signs > 0, values, -values).sum(axis=-1)
+        return code.unless_skipped(indices, jnp.where(signs > 0, values, -values)).sum(axis=-1)
 
     def on_device(x: jax.Array, indices: jax.Array, signs: jax.Array) -> jax.Array:
         strips = x.reshape(-1, tiling.tile[1], x.shape[2])

@@ -50,35 +50,42 @@ class SignCodes(Exchange):
 
     Each matrix has one scale, the mean magnitude of what it sends. A view with no rows is a vector.
     The payload is a list with those three fields for each stack of leaves.
+
+    `tables` has the positions of the leaves whose rows must not mix. They send their own entries,
+    with no DCT, and a group of theirs whose largest entry is under half the scale sends nothing.
     """
 
     top_k: int
     views: tuple[View, ...]
+    tables: frozenset[int] = frozenset()
 
     moves = ("gather",)
 
-    def _format(self, split: Split, view: View) -> _Format:
+    def _format(self, split: Split, view: View, is_table: bool) -> _Format:
         shape = view.shape(split.shard_shape)
         whole = view.shape(split.shape)
         group = -(-(SIDE**2) // self.top_k)
         if view.rows:
             tiling = choose(whole[1:], shape[1:], SIDE)
-            tiling = Tiling(shape, (1, *tiling.tile), tiling.sides)
+            tiling = Tiling(shape, (1, *tiling.tile), () if is_table else tiling.sides)
         else:
             tiling = Tiling(shape, (1, 1, min(SIDE, shape[2])), ())
             group = -(-group // _VECTOR_SHARE)
-        code = Code(tiling.entries, -(-tiling.entries // group), 1, True)
+        if is_table and group.bit_count() == 1:
+            group = max(1, group - 1)  # So that the code for nothing takes no further bit.
+        code = Code(tiling.entries, -(-tiling.entries // group), 1, True, may_skip=is_table)
         return _Format(split, view, tiling, code)
 
     def formats(self, layout: Layout) -> dict[tuple[int, ...], _Format]:
         """By the positions of each stack's leaves. Empty ones send nothing."""
         found = {}
-        for stack in _stacks.group(layout, self.views):
+        kinds = [(view, i in self.tables) for i, view in enumerate(self.views)]
+        for stack in _stacks.group(layout, kinds):
             if not math.prod(stack.shape):
                 continue
             first = stack.members[0]
-            view = self.views[stack.members[0]]
-            form = self._format(stack, view.stacked())
+            view, is_table = kinds[first]
+            form = self._format(stack, view.stacked(), is_table)
             if layout.stored and math.prod(stack.leaf.shape) > _stacks.SMALL:
                 axes = layout.stored[first]
                 stored = (sum((axes[d] for d in dims), ()) for dims in dataclasses.astuple(view))
@@ -87,11 +94,13 @@ class SignCodes(Exchange):
         return found
 
     def for_leaves(self, positions: Sequence[int]) -> "SignCodes":
-        return dataclasses.replace(self, views=tuple(self.views[i] for i in positions))
+        views = tuple(self.views[i] for i in positions)
+        tables = frozenset(new for new, old in enumerate(positions) if old in self.tables)
+        return dataclasses.replace(self, views=views, tables=tables)
 
     def tile_shape(self, position: int, split: Split) -> tuple[int, ...]:
         view = self.views[position]
-        tile = self._format(split, view).tiling.tile
+        tile = self._format(split, view, position in self.tables).tiling.tile
         return tile[1:] if view.rows else tile[2:]
 
     def init(self, params: Leaves, layout: Layout) -> optax.EmptyState:
@@ -103,9 +112,11 @@ class SignCodes(Exchange):
         fields = []
         for members, form in self.formats(layout).items():
             indices, signs, sizes = _choose(_stacks.join([tree[i] for i in members]), form)
-            shards = math.prod(form.split.pieces[dim] for dim in form.view.within)
-            scales, _ = quantize.encode(form.split.total(sizes, form.view.within) / shards, 16)
-            fields += [indices, signs, scales]
+            if form.code.may_skip:
+                indices, scales = _skip_small_ones(indices, sizes, form)
+            else:
+                scales = _mean_over_shards(sizes, form)
+            fields += [indices, signs, quantize.encode(scales, 16)[0]]
         return fields, state
 
     def receive(
@@ -126,12 +137,17 @@ class SignCodes(Exchange):
         return total
 
     def payload_norm(self, payload: Payload, layout: Layout) -> jax.Array:
-        """Of its coefficients, from its scales alone."""
-        squares = [
-            jnp.mean(quantize.decode(scales, scales, 16) ** 2) * float(math.prod(form.fields[0][0]))
-            for scales, form in zip(payload[2::3], self.formats(layout).values(), strict=True)
-        ]
-        return jnp.sqrt(sum(squares, jnp.float32(0)))
+        """Of its coefficients, from its scales and from how many it sends."""
+        total = jnp.float32(0)
+        for i, form in enumerate(self.formats(layout).values()):
+            indices, _, scales = payload[3 * i : 3 * i + 3]
+            squares = quantize.decode(scales, scales, 16).reshape(-1, 1) ** 2
+            by_matrix = indices.reshape(len(squares), -1)
+            if form.code.may_skip:
+                total += form.code.unless_skipped(by_matrix, squares).sum()
+            else:
+                total += squares.mean() * float(by_matrix.size)
+        return jnp.sqrt(total)
 
 
 class MatrixSigns(SignCodes):
@@ -168,13 +184,47 @@ class MatrixSigns(SignCodes):
         return super().payload_norm(fields, layout)
 
 
+class TableSigns(MatrixSigns):
+    """That of a model with tables. A payload that was stored without them has another meaning."""
+
+    stored_as = ("TableSigns", ())
+
+
+def _mean_over_shards(sizes: jax.Array, form: _Format) -> jax.Array:
+    shards = math.prod(form.split.pieces[dim] for dim in form.view.within)
+    return form.split.total(sizes, form.view.within) / shards
+
+
+def _skip_small_ones(
+    indices: jax.Array, sizes: jax.Array, form: _Format
+) -> tuple[jax.Array, jax.Array]:
+    """A table's indices and scales, from the magnitudes of its winners as [matrices, winners].
+
+    Sending an entry under half the scale would leave more behind than it takes away.
+    """
+
+    def weighted_mean(weights: jax.Array) -> jax.Array:
+        sums = jnp.stack([jnp.mean(weights * sizes, axis=1), jnp.mean(weights, axis=1)], axis=1)
+        total, weight = jnp.split(_mean_over_shards(sums, form), 2, axis=1)
+        return total / jnp.where(weight > 0, weight, 1)
+
+    # Weighed by themselves, the groups that are empty or nearly so do not count.
+    typical = weighted_mean(sizes)
+    scales = weighted_mean((sizes >= typical / 4).astype(jnp.float32))
+    is_skipped = (sizes <= scales / 2).reshape(indices.shape)
+    return jnp.where(is_skipped, jnp.array(form.code.places, indices.dtype), indices), scales
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _choose(stack: jax.Array, form: _Format) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each tile's indices and signs, and each matrix's mean magnitude."""
+    """Each tile's indices and signs, and each matrix's mean magnitude, or all of a table's."""
     indices, values = strips.choose(form.view.matrices(stack), form.tiling, form.code, form.stored)
     signs = (values >= 0).astype(jnp.uint8)
-    sizes = jnp.abs(values).mean(axis=(1, 2, 3))
-    return indices.reshape(-1, form.code.k), signs.reshape(-1, form.code.k), sizes[:, None]
+    if form.code.may_skip:
+        sizes = jnp.abs(values).reshape(len(values), -1)
+    else:
+        sizes = jnp.abs(values).mean(axis=(1, 2, 3))[:, None]
+    return indices.reshape(-1, form.code.k), signs.reshape(-1, form.code.k), sizes
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -27,6 +27,7 @@ def causal_attention(
     segment_ids: jax.Array | None,
     *,
     implementation: Literal["xla", "cudnn"] | None = None,
+    window: int | jax.Array | None = None,
 ) -> jax.Array:
     """`Llama`'s default `attention_fn`, through `jax.nn.dot_product_attention`.
 
@@ -36,18 +37,38 @@ def causal_attention(
         value: Shaped like `key`.
         segment_ids: None, or (batch, tokens). A token sees only its own segment.
         implementation: "cudnn" asks for that kernel, which stores no scores. It needs 16 bits.
+        window: How many tokens one sees, with itself. It may be traced, as in a scan over layers.
 
     Returns:
         An array like `query`.
     """
+    windows = None if window is None else jnp.broadcast_to(window, query.shape[:1])
+    attend = functools.partial(_attention, implementation=implementation)
     mesh = jax.sharding.get_abstract_mesh()
     if implementation == "cudnn" and set(mesh.axis_names) != set(mesh.manual_axes):
         # That kernel compiles only where every axis of the mesh is manual.
-        on_device = functools.partial(causal_attention, implementation=implementation)
-        return _kernels.by_examples(on_device, query, key, value, segment_ids)
+        return _kernels.by_examples(attend, query, key, value, segment_ids, windows)
+    return attend(query, key, value, segment_ids, windows)
+
+
+def _attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment_ids: jax.Array | None,
+    windows: jax.Array | None,
+    *,
+    implementation: Literal["xla", "cudnn"] | None,
+) -> jax.Array:
+    """`causal_attention`, with a window for each row."""
     mask = None
     if segment_ids is not None:
         mask = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
+    if windows is not None:
+        places = jnp.arange(query.shape[1])
+        distances = places[None, None, :, None] - places[None, None, None, :]
+        is_near = distances < windows[:, None, None, None]
+        mask = is_near if mask is None else mask & is_near
 
     def masked(query: jax.Array, key: jax.Array, value: jax.Array, mask: PyTree) -> jax.Array:
         return jax.nn.dot_product_attention(

@@ -35,12 +35,18 @@ class Reading(NamedTuple):
     """A leaf's matrices or vectors, and what shapes their steps.
 
     "muon" orthogonalises each matrix, "rows" divides each row by the usual size of its gradient,
-    and "plain" leaves the direction alone. `doubt` says why that may be wrong.
+    and "plain" leaves the direction alone. `doubt` says why that may be wrong. A table's rows are
+    looked up, so some may get no gradient, and must then stay still.
     """
 
     view: View
     rule: Literal["muon", "rows", "plain"]
     doubt: str = ""
+    is_table: bool = False
+
+    def under(self, rule: Literal["muon", "rows", "plain"], view: View) -> "Reading":
+        """The same leaf, as the user or a run reads it."""
+        return Reading(view, rule, is_table=rule == "rows" or (self.is_table and view == self.view))
 
 
 def _view(leaf: Leaf, rows: Axes, columns: Axes) -> View:
@@ -139,8 +145,8 @@ def _read_kernel(leaf: Leaf, module: Sequence[Leaf], attention: bool) -> Reading
     is_layer = leaf.word == "kernel" or (leaf.word in ("weight", "w") and _bias(module))
     may_be_table = not is_layer and len(view.within) == 2
     # Orthogonalising evens out the rows of a short table, but cannot do so for a long one.
-    if may_be_table and _clues.is_embedding(*leaf.name) and height > 2 * width:
-        return Reading(view, "rows")
+    if may_be_table and _clues.is_embedding(*leaf.name):
+        return Reading(view, "rows" if height > 2 * width else "muon", is_table=True)
     is_tall = (
         height >= max(_ROWS_OF_A_TABLE, _ASPECT_OF_A_TABLE * width) and width >= _NARROWEST_TABLE
     )
@@ -212,8 +218,10 @@ def read(params: optax.Params, dimensions: TreeOption = None, known: Labels = ()
     if not is_given(dimensions):
         return guesses
     return [
-        Reading(view, "muon") if view else Reading(own, "rows" if own.rows else "plain")
-        for view, (own, *_) in zip(_muon.views(params, dimensions), guesses, strict=True)
+        own.under("muon", view)
+        if view
+        else own.under("rows" if own.view.rows else "plain", own.view)
+        for view, own in zip(_muon.views(params, dimensions), guesses, strict=True)
     ]
 
 

@@ -14,6 +14,7 @@ from demo_optax.sites._load import follow, load
 from demo_optax.sites._site import Site
 from demo_optax.sites._status import SiteStatus, Status, status
 from demo_optax.sites.device.state import SiteState
+from demo_optax.sites.store.backend import open_store
 from demo_optax.sites.store.errors import NoRunError
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Status",
     "SiteStatus",
     "amend",
+    "open_store",
     "SiteState",
     "NoRunError",
 ]

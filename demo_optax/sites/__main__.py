@@ -18,8 +18,8 @@ def _point(text: str) -> tuple[int, float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not STEP=RATE, such as 70000=3e-3") from None
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m demo_optax.sites", description=__doc__)
+def _parser(prog: str | None = None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog or "python -m demo_optax.sites", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, does: str) -> argparse.ArgumentParser:
@@ -78,14 +78,14 @@ def run(args: argparse.Namespace) -> str:
     return f"Wrote {args.out}."
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None, prog: str | None = None) -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("demo_optax.sites").setLevel(logging.INFO)
     try:
-        print(run(_parser().parse_args(argv)))
+        print(run(_parser(prog).parse_args(argv)))
     except (ValueError, OSError, RuntimeError) as error:
         sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("demo_optax.sites").setLevel(logging.INFO)
     main()

@@ -138,6 +138,8 @@ class Admission:
         _differences.refuse("; ".join(before_the_end))
         self._refuse_other_frozen_weights(run)
         own_notes = _recorded_recipe.notes(self._programs.recipe, self._learner.shared.weights)
+        if run.local_demo is not None:  # An older founder noted fewer settings.
+            own_notes = {name: own_notes[name] for name in run.notes if name in own_notes}
         if difference := _differences.in_words(own_notes, run.notes):
             log.warning(
                 "This site steps unlike the run's founder: %s. It may be meant.", difference
@@ -175,7 +177,7 @@ class Admission:
         what = "Uploading the first weights"
         transfer = self._store.derive(lambda store: TransferLog(store, what, self.shared_bytes))
 
-        def write(leaf: memoryview, store: Store) -> list[str]:
+        def write(leaf: memoryview, store: Store) -> founding.FirstLeaf:
             return founding.write_first_leaf(store, leaf, transfer.here())
 
         pieces = [self._store.ask(functools.partial(write, x)) for x in self._learner.leaves()]

@@ -22,11 +22,13 @@ class Description:
         tx: The run's `local_demo`, for `join` and `plan`. None if the run has another recipe.
         shapes: The weights as `jax.ShapeDtypeStruct`s, in dicts and lists.
         files: The founder's files, by their names.
+        id: A random number, which tells this run from another that the same store once held.
     """
 
     tx: optax.GradientTransformationExtraArgs | None
     shapes: PyTree = dataclasses.field(repr=False)
     files: dict[str, bytes] = dataclasses.field(repr=False)
+    id: int = 0
 
 
 def describe(
@@ -34,6 +36,7 @@ def describe(
     *,
     state_dtype: jax.typing.DTypeLike | None = None,
     fast_muon: bool | None = None,
+    inner: str | None = None,
 ) -> Description:
     """The recipe, the shapes and the files of the run in a store. It only reads.
 
@@ -41,12 +44,15 @@ def describe(
         store: As for `join`.
         state_dtype: As for `local_demo`, if this site's is to differ from the founder's.
         fast_muon: The same.
+        inner: The same.
     """
     _checks.dtype("state_dtype", state_dtype or "float32", ("float32", "bfloat16"))
     _checks.choice("fast_muon", fast_muon, (None, False, True))
+    _checks.choice("inner", inner, (None, "muon", "kl_shampoo"))
     opened = Store(store, Runtime())
     run = history.require_run(opened)
     format_1.refuse(opened, "describe its run")
-    own = {"state_dtype": state_dtype, "fast_muon": fast_muon}
+    own = {"state_dtype": state_dtype, "fast_muon": fast_muon, "inner": inner}
     tx = _recorded_recipe.tx_of(run, **{name: x for name, x in own.items() if x is not None})
-    return Description(tx, _recorded_model.shapes_of(run.leaves), founding.read_files(opened))
+    shapes = _recorded_model.shapes_of(run.leaves)
+    return Description(tx, shapes, founding.read_files(opened), run.id)

@@ -44,7 +44,7 @@ class RoundToLand(NamedTuple):
         number: The round's number.
         top_k: That of its payloads, or None if it is the recipe's own.
         contributions: The payloads, in the order in which they are added.
-        numbers: The rate and the weight decay that it is applied with, by their names.
+        numbers: The rate and the other settings that it is applied with, by their names.
     """
 
     number: int
@@ -127,6 +127,9 @@ class ModelFacts:
         norm: The norm of what a payload's arrays decode to, for a `top_k`.
         decay: What a site's progress is multiplied by in each step.
         numbers: This site's rate and weight decay at a step, if its recipe has any.
+        averages_numbers: Whether a round takes their means over its own steps, and not their
+            values where it lands.
+        numbers_for_top_k: The other settings that follow an amended `top_k`.
     """
 
     timing: Timing
@@ -135,6 +138,8 @@ class ModelFacts:
     norm: Callable[[Bytes, int | None], float]
     decay: float = 1.0
     numbers: Callable[[int], dict[str, float]] = lambda step: {}
+    averages_numbers: bool = False
+    numbers_for_top_k: Callable[[int], dict[str, float]] = lambda top_k: {}
 
 
 class Broadcast(Protocol):

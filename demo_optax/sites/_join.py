@@ -28,6 +28,7 @@ def join(
     files: Mapping[str, bytes] | None = None,
     create: bool = True,
     catch_sigterm: bool = False,
+    own_data: bool = False,
 ) -> Site:
     """Makes this job a site of the run in a store. Every process of the job calls it.
 
@@ -58,6 +59,8 @@ def join(
         create: Whether this site may found the run if the store holds none.
         catch_sigterm: Whether SIGTERM makes `site.running` false, and `sync` return at once, so
             that the loop can save and leave. A handler that was set before is still called.
+        own_data: Whether this site calls `take` and also trains on data that the others lack. The
+            guard then does not expect its loss to be like theirs.
 
     Returns:
         A `Site`, which leaves the run at the end of a `with` block.
@@ -85,6 +88,7 @@ def join(
         "donate": donate,
         "create": create,
         "catch_sigterm": catch_sigterm,
+        "own_data": own_data,
     }
     for flag, value in flags.items():
         _checks.choice(flag, value, (False, True))

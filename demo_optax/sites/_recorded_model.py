@@ -29,16 +29,16 @@ def leaves_of(tree: PyTree) -> list[LeafRecord]:
 
 
 def with_rule(leaf: LeafRecord, rule: LeafRule) -> LeafRecord:
-    view, name, _ = rule.reading
+    view, name, _, is_table = rule.reading
     return records.replace(
-        leaf, rows=view.rows, columns=view.columns, rule=name, decays=rule.decays
+        leaf, rows=view.rows, columns=view.columns, rule=name, decays=rule.decays, is_table=is_table
     )
 
 
 def rule_of(leaf: LeafRecord) -> LeafRule:
     """Undoes `with_rule`."""
     view = View.of(len(leaf.shape), leaf.rows, leaf.columns)
-    return LeafRule(Reading(view, leaf.rule), leaf.decays)
+    return LeafRule(Reading(view, leaf.rule, is_table=leaf.is_table), leaf.decays)
 
 
 def shapes_of(leaves: Sequence[LeafRecord], depth: int = 0) -> PyTree:

@@ -37,9 +37,9 @@ from demo_optax.sites.store.errors import BadObject
 from demo_optax.sites.store.records import Run
 
 # They shape only a site's own steps, so sites may differ in them.
-_OWN = ("state_dtype", "fast_muon")
+_OWN = ("state_dtype", "fast_muon", "inner")
 # What a record means by leaving a setting out. These never follow `local_demo`'s defaults.
-_WHEN_ABSENT = {"embedding_gain": 1.0}
+_WHEN_ABSENT = {"embedding_gain": 1.0, "inner": "muon", "rules": 1}
 _ABOUT_THE_MODEL = ("weight_decay_mask", "muon_weight_dimension_numbers")
 _TOY_STEPS = 3
 
@@ -171,6 +171,7 @@ def _adopted_leaves(
             reading = ours.reading
         elif is_by_hand:  # The caller has said only that it is not Muon's.
             reading = Reading(reading.view, "rows" if reading.view.rows else "plain")
+        reading = reading._replace(is_table=theirs.reading.is_table)
         return LeafRule(reading, ours.decays if "weight_decay_mask" in tx.given else theirs.decays)
 
     return tuple(map(adopted, own, map(_recorded_model.rule_of, run.leaves)))
@@ -228,6 +229,7 @@ def _shared(configuration: Configuration, scheduled: list[str]) -> dict[str, obj
     found["weight_decay_mask"] = "".join(str(int(leaf.decays)) for leaf in configuration.leaves)
     views = (f"{view.rows}{view.columns}" for view in configuration.views)
     found["muon_weight_dimension_numbers"] = " ".join(views)
+    found["the places of the tables"] = sorted(configuration.tables)
     if configuration.settings.embedding_gain != 1:
         rules = (leaf.reading.rule for leaf in configuration.leaves)
         found["the places of the embeddings"] = [i for i, x in enumerate(rules) if x == "rows"]

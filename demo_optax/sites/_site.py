@@ -302,6 +302,7 @@ class Site:
             self._report.read(),
             data_position=self._indices.position or records.NO_EXAMPLES,
             averaged=self._own_averaged.tobytes(),
+            has_own_data=self._options.own_data,
         )
 
     def _refuse_another_schedule(self, member: Member, learner: DeviceLearner) -> None:

@@ -143,9 +143,11 @@ def _times(plan: Plan, link: Link) -> Times:
 
 
 def _payload_bytes(params: optax.Params) -> Callable[[int], int]:
-    views = tuple(reading.view for reading in _architecture.read(params))
+    readings = _architecture.read(params)
+    views = tuple(reading.view for reading in readings)
+    tables = frozenset(i for i, reading in enumerate(readings) if reading.is_table)
     layout = _shards.layout(jax.tree.leaves(params), None)
-    return functools.cache(lambda top_k: MatrixSigns(top_k, views).payload_bytes(layout))
+    return functools.cache(lambda top_k: MatrixSigns(top_k, views, tables).payload_bytes(layout))
 
 
 def _choices(link: Link, top_k_a_step: float) -> Iterator[tuple[int, int]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from demo_optax._layout._labels import Labels
 from demo_optax._layout._shards import Layout
 from demo_optax.compression.matrices import View
-from demo_optax.exchange._signs import MatrixSigns, SignCodes
+from demo_optax.exchange._signs import MatrixSigns, SignCodes, TableSigns
 from demo_optax.optimizers._architecture import Reading
 from demo_optax.optimizers.local_demo import _inner, _outer
 from demo_optax.optimizers.local_demo._settings import Settings
@@ -40,6 +40,15 @@ class Configuration:
     def views(self) -> tuple[View, ...]:
         return tuple(leaf.reading.view for leaf in self.leaves)
 
+    @property
+    def tables(self) -> frozenset[int]:
+        """The positions of the leaves whose rows are sent apart."""
+        return frozenset(i for i, leaf in enumerate(self.leaves) if leaf.reading.is_table)
+
+    def exchange(self) -> MatrixSigns:
+        kind = TableSigns if self.tables else MatrixSigns
+        return kind(self.settings.top_k, self.views, self.tables)
+
     def with_settings(self, **changes: object) -> "Configuration":
         settings = dataclasses.replace(self.settings, **changes)  # type: ignore[arg-type]
         return dataclasses.replace(self, settings=settings)
@@ -50,7 +59,7 @@ class Configuration:
         return Recipe(
             inner=_inner.optimizer(settings, readings, self.labels),
             outer=_outer.optimizer(settings, readings, [leaf.decays for leaf in self.leaves]),
-            exchange=MatrixSigns(settings.top_k, self.views),
+            exchange=self.exchange(),
             timing=settings.timing,
             lookahead=settings.lookahead,
             decay=settings.decay,
@@ -63,10 +72,10 @@ class Configuration:
     def _parts(self, layout: Layout) -> list[Part]:
         """One part for each group of leaves that the exchange encodes together."""
         parts = []
-        top_k = self.settings.top_k
-        for positions, codes in MatrixSigns(top_k, self.views).formats(layout).items():
+        for positions, codes in self.exchange().formats(layout).items():
             own = Configuration(self.settings, tuple(self.leaves[i] for i in positions))
-            recipe = dataclasses.replace(own.recipe(), exchange=SignCodes(top_k, own.views))
+            unpacked = SignCodes(self.settings.top_k, own.views, own.tables)
+            recipe = dataclasses.replace(own.recipe(), exchange=unpacked)
             parts.append(Part(positions, own.leaves, recipe, codes.fields))
         return parts
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from demo_optax._base import _checks
@@ -13,12 +14,42 @@ from demo_optax._base._types import Scalar
 from demo_optax.optimizers import local_steps
 from demo_optax.rounds.timing import Timing
 
+# An amended `top_k` changes these, unless they were chosen.
+FOLLOW_TOP_K = ("outer_momentum", "outer_gain")
+RULES = 2
+# What is not sent acts as a momentum. With more coefficients little is left, so the outer momentum
+# takes over, and a round's whole step is better aimed and must be shorter.
+_TOP_KS = (168, 512, 1024, 2048)
+_OUTER_MOMENTA = (0.05, 0.2, 0.5, 0.75)
+_WHOLE_STEPS = (1.0, 0.8, 0.75, 0.72)
+
+
+def _for_top_k(top_k: int, values: tuple[float, ...]) -> float:
+    return float(np.interp(math.log(top_k), np.log(_TOP_KS), values))
+
+
+def _outer_momentum(timing: Timing, top_k: int) -> float:
+    """An overlap lags as a momentum does."""
+    return _for_top_k(top_k, _OUTER_MOMENTA) * (1 - (timing.overlap / timing.every) ** 2)
+
+
+def _outer_gain(timing: Timing, top_k: int, outer_momentum: Scalar) -> Scalar:
+    """A late step overshoots sooner."""
+    late = timing.overlap / timing.every
+    damping = min(1, 2 / math.sqrt(max(1, timing.overlap))) * (1 - late * (1 - late))
+    return (1 - outer_momentum) * (damping * _for_top_k(top_k, _WHOLE_STEPS))
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The arguments of `local_demo` that do not depend on the model, with no value left open.
 
     Numbers are Python's own. Only under `optax.inject_hyperparams` are they JAX's arrays.
+
+    Attributes:
+        rules: The version of the outer step, which a run keeps to its end. Under 1, a round takes
+            the rate at which it lands, `embedding_gain` leaves the decay alone, and an amended
+            `top_k` changes nothing else.
     """
 
     learning_rate: optax.ScalarOrSchedule
@@ -34,6 +65,8 @@ class Settings:
     embedding_gain: Scalar
     state_dtype: str
     fast_muon: bool
+    inner: str
+    rules: int
 
     def __post_init__(self) -> None:
         _checks.rate("learning_rate", self.learning_rate)
@@ -45,28 +78,39 @@ class Settings:
         local_steps.check(self.lookahead, self.decay)
         _checks.number("embedding_gain", self.embedding_gain, 0)
         _checks.choice("fast_muon", self.fast_muon, (False, True))
+        _checks.choice("inner", self.inner, ("muon", "kl_shampoo"))
+        _checks.choice("rules", self.rules, (1, RULES))
 
     @property
     def timing(self) -> Timing:
         return Timing(self.every, self.overlap)
 
+    def following_top_k(self, top_k: int) -> dict[str, float]:
+        """The outer numbers under another `top_k`. One that is not its default stays."""
+        momentum = float(self.outer_momentum)
+        gain = float(self.outer_gain)
+        has_default_gain = math.isclose(gain, _outer_gain(self.timing, self.top_k, momentum))
+        if math.isclose(momentum, _outer_momentum(self.timing, self.top_k)):
+            momentum = _outer_momentum(self.timing, top_k)
+        if has_default_gain:
+            gain = _outer_gain(self.timing, top_k, momentum)
+        return {"outer_momentum": momentum, "outer_gain": gain}
+
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "Settings":
         """Checks all of `local_demo`'s arguments, and works out those that are None."""
+        arguments = {"rules": RULES, **arguments}
         values = {name: _checks.plain(arguments[name]) for name in NAMES}
         timing = local_steps.timing_of(values["every"], arguments["delay"], values["overlap"])
         values["overlap"] = timing.overlap
-        late = timing.overlap / timing.every
+        _checks.size("top_k", values["top_k"])
         if values["outer_momentum"] is None:
-            values["outer_momentum"] = 0.5 * (1 - late) ** 2
+            values["outer_momentum"] = _outer_momentum(timing, values["top_k"])
         if values["outer_gain"] is None:
             _checks.number("outer_momentum", values["outer_momentum"], 0, 1)
-            damping = min(1, 2 / math.sqrt(max(1, timing.overlap)))
-            values["outer_gain"] = (
-                (1 - values["outer_momentum"]) * damping * (1 - late * (1 - late))
-            )
+            values["outer_gain"] = _outer_gain(timing, values["top_k"], values["outer_momentum"])
         if values["decay"] is None:
-            values["decay"] = 1 - 0.05 / math.sqrt(timing.every)
+            values["decay"] = 1 - 0.025 / math.sqrt(timing.every)
         _checks.dtype("state_dtype", values["state_dtype"], ("float32", "bfloat16"))
         values["state_dtype"] = jnp.dtype(values["state_dtype"]).name
         return cls(**values)

@@ -66,7 +66,7 @@ class LocalDemo(LocalSteps):
 
 def _facts(rule: LeafRule, leaf: jax.Array) -> _notes.Facts:
     """What `plan` shows of a leaf."""
-    view, name, doubt = rule.reading
+    view, name, doubt, _ = rule.reading
     return {"rule": name, "matrices": view.shape(jnp.shape(leaf)), "doubt": doubt}
 
 
@@ -95,15 +95,16 @@ def local_demo(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: TreeOption = None,
     muon_weight_dimension_numbers: TreeOption = None,
-    momentum: jax.typing.ArrayLike = 0.7,
+    momentum: jax.typing.ArrayLike = 0.85,
     outer_momentum: jax.typing.ArrayLike | None = None,
     outer_gain: jax.typing.ArrayLike | None = None,
-    lookahead: jax.typing.ArrayLike = 0.3,
+    lookahead: jax.typing.ArrayLike = 0.25,
     decay: jax.typing.ArrayLike | None = None,
     state_dtype: jax.typing.DTypeLike = "float32",
     fast_muon: bool = False,
     overlap: int | None = None,
     embedding_gain: jax.typing.ArrayLike = 1.0,
+    inner: str = "muon",
 ) -> LocalDemo:
     """DeMo with local steps. Its defaults upload 1,000× less than bfloat16 gradients.
 
@@ -179,6 +180,8 @@ def local_demo(
 
     def read_model(params: optax.Params, labels: Labels) -> tuple[LeafRule, ...]:
         readings = _architecture.read(params, muon_weight_dimension_numbers, labels)
+        if weight_decay_mask is None:
+            return tuple(LeafRule(reading, bool(reading.view.rows)) for reading in readings)
         decaying = _finish.decaying(params, weight_decay_mask)
         return tuple(map(LeafRule, readings, map(bool, decaying)))
 

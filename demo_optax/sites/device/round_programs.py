@@ -1,5 +1,6 @@
 """A round's equations on a site's devices, from and to a payload's bytes, one part at a time."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -193,7 +194,7 @@ class SitePrograms:
 
     def facts(self, shared_bytes: int, numbers: Callable[[int], dict[str, float]]) -> ModelFacts:
         """What the protocol must know of them."""
-        return ModelFacts(
+        facts = ModelFacts(
             timing=self.recipe.timing,
             array_bytes=lambda top_k: self.for_top_k(top_k).array_bytes,
             shared_bytes=shared_bytes,
@@ -201,3 +202,8 @@ class SitePrograms:
             decay=float(np.asarray(self.recipe.decay)),
             numbers=numbers,
         )
+        configuration = configuration_of(self.recipe)
+        if configuration is None or configuration.settings.rules < 2:
+            return facts
+        following = configuration.settings.following_top_k
+        return dataclasses.replace(facts, averages_numbers=True, numbers_for_top_k=following)

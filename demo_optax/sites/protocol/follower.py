@@ -15,7 +15,7 @@ from demo_optax.sites._interface import (
     SharedCopy,
 )
 from demo_optax.sites.protocol.catch_up_meter import CatchUpMeter
-from demo_optax.sites.store import blobs, history, keys, snapshots
+from demo_optax.sites.store import blobs, history, snapshots
 from demo_optax.sites.store.blobs import TransferLog
 from demo_optax.sites.store.errors import BadObject
 from demo_optax.sites.store.keys import Digest, SnapshotId
@@ -204,15 +204,17 @@ class Follower:
         reader = self._store.derive(lambda store: (store, TransferLog(store, what, bytes_left)))
 
         def read_all(
-            batch: list[tuple[memoryview, Digest]], reader: tuple[Store, TransferLog]
+            batch: list[tuple[memoryview, Digest]], kept: int, reader: tuple[Store, TransferLog]
         ) -> list[bytes | None]:
             store, transfer = reader
 
             def read(wanted: tuple[memoryview, Digest]) -> bytes | None:
                 held, sha256 = wanted
-                if keys.digest(held) == sha256:
+                if snapshots.is_stored_as(held, kept, sha256):
                     return None
-                return blobs.read(store, id.piece_key(sha256), sha256, len(held), transfer)
+                size = len(held) * kept // 4
+                data = blobs.read(store, id.piece_key(sha256), sha256, size, transfer)
+                return snapshots.widened(data, kept)
 
             before_a_download(bytes_left)
             return store.runtime.each(read, batch)
@@ -225,7 +227,9 @@ class Follower:
             has_changed = False
             pairs = zip(pieces, index.leaves[position], strict=True)
             while batch := list(itertools.islice(pairs, _PIECES_AT_ONCE)):
-                found = reader.ask(functools.partial(read_all, batch))
+                found = reader.ask(
+                    functools.partial(read_all, batch, index.kept_bytes_of(position))
+                )
                 for (piece, _), data in zip(batch, found, strict=True):
                     bytes_left -= len(piece)
                     if data is not None:

@@ -10,7 +10,7 @@ from demo_optax.sites.protocol import losses
 from demo_optax.sites.protocol.rules import Sites
 from demo_optax.sites.store import records
 from demo_optax.sites.store.keys import Name
-from demo_optax.sites.store.records import NO_EXAMPLES, SiteRecord
+from demo_optax.sites.store.records import SiteRecord
 
 # A score is low below the larger of this, and this share of the other sites'.
 _LOW_SCORE = 0.01
@@ -49,7 +49,7 @@ def _is_harmful(site: SiteRecord, others: list[SiteRecord], was_guarded: bool) -
     rises_alone = rise > 2 * min(losses.rise(x.losses) for x in others)
     if rises_alone and min(rise, losses.climb(site.losses)) > strictness:
         return True  # Its own steps raise its loss.
-    if site.data_position == NO_EXAMPLES:
+    if not site.is_on_the_shared_mix:
         return False  # It may turn to other data whenever it likes.
     has_agreed = site.losses is not None and site.losses.good_score > _AGREEMENT
     if rises_alone and has_agreed and rise > losses.NOTICEABLE * strictness:
@@ -59,7 +59,7 @@ def _is_harmful(site: SiteRecord, others: list[SiteRecord], was_guarded: bool) -
 
 def _is_alone_on_another_mix(site: SiteRecord, others: list[SiteRecord]) -> bool:
     """Sites that draw on `take` share a mix. Their losses, if they give any, must bear that out."""
-    if any(x.data_position == NO_EXAMPLES for x in others):
+    if not all(x.is_on_the_shared_mix for x in others):
         return False
     theirs = [x.losses.mean for x in others if x.losses]
     if site.losses is None or not theirs:

@@ -240,7 +240,7 @@ class Member:
         pace = self._store.ask(lambda _: self.pacing.pace)
         pending = self.work.pack(learner, pace, in_force.top_k)
         # This fills a cache now, since the sealer's thread would queue behind the next steps.
-        self._facts.numbers(proposal.landing_step(self.timing, in_force, learner.round))
+        proposal.scheduled_numbers(self._facts, in_force, learner.round)
         if pending is not None:
             is_cut_short = self._planned < self._full_steps(learner.round)
             self._sealer.tell(lambda it: it.offer(pending.id, pending.payload, is_cut_short))

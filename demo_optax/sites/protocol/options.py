@@ -17,6 +17,7 @@ class SiteOptions:
         donate: Whether `sync` may use up its arguments.
         create: Whether it may found the run.
         catch_sigterm: Whether SIGTERM ends its loop.
+        own_data: Whether it trains on data that the others lack.
     """
 
     name: Name
@@ -26,3 +27,4 @@ class SiteOptions:
     donate: bool = False
     create: bool = True
     catch_sigterm: bool = False
+    own_data: bool = False

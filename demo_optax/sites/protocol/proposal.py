@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
+import statistics
 import time
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from demo_optax.rounds.timing import Timing
 from demo_optax.sites import _curves
 from demo_optax.sites._interface import ModelFacts
 from demo_optax.sites.protocol import guard, losses, outliers, rules, scores
@@ -70,7 +70,9 @@ def propose(
     """The manifest of the round after `before`."""
     number = before.rounds
     in_force = seen.decision.in_force
-    numbers = _numbers(facts, in_force, number)
+    numbers = scheduled_numbers(facts, in_force, number)
+    if before.in_force.top_k is not None:
+        numbers |= facts.numbers_for_top_k(before.in_force.top_k)
     rate = numbers.get("learning_rate")
     offered = [payload.entry for payload in seen.sound.values()]
     sudden = outliers.since_their_last(offered, before.sites, rate)
@@ -196,6 +198,7 @@ def _with_payload(
         batch=round(offer.tokens / entry.steps, 3) or site.batch,
         uplink=offer.uplink or site.uplink,
         away=False,
+        has_own_data=offer.has_own_data,
         data_position=max(offer.data_position, site.data_position),
         metrics=offer.metrics or site.metrics,
         losses=losses.with_offer(site, offer, max(0, round_number - entry.age - 1)),
@@ -217,17 +220,19 @@ def _weighed(
     return records.replace(entry, tokens=tokens, weight=weight, decay=decay)
 
 
-def landing_step(timing: Timing, in_force: InForce, round: int) -> int:
-    """The step whose rate a round is applied with."""
-    step = timing.landing_step(round)
-    return step if in_force.steps is None else min(step, in_force.steps - 1)
-
-
-def _numbers(facts: ModelFacts, in_force: InForce, round: int) -> dict[str, float]:
-    step = landing_step(facts.timing, in_force, round)
-    numbers = facts.numbers(step)
-    amended = _curves.amended(in_force.rate, step)
-    return numbers if amended is None else numbers | {"learning_rate": amended}
+def scheduled_numbers(facts: ModelFacts, in_force: InForce, round: int) -> dict[str, float]:
+    """The rate and the weight decay that a round is applied with."""
+    timing = facts.timing
+    steps = [timing.landing_step(round)]
+    if facts.averages_numbers:
+        steps = [timing.step(round, phase) for phase in range(timing.every)]
+    if in_force.steps is not None:
+        steps = [step for step in steps if step < in_force.steps] or [in_force.steps - 1]
+    each = []
+    for step in steps:
+        amended = _curves.amended(in_force.rate, step)
+        each.append(facts.numbers(step) | ({} if amended is None else {"learning_rate": amended}))
+    return {name: statistics.fmean(numbers[name] for numbers in each) for name in each[0]}
 
 
 def _mean_metrics(weighted: list[tuple[float, Metrics]]) -> Metrics:

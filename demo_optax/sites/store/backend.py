@@ -1,12 +1,13 @@
 """Opening a folder or a bucket with obstore, and reading its failures."""
 
+import importlib.util
 import os
 import re
 import secrets
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import obstore.store
 from obstore import exceptions
@@ -46,6 +47,23 @@ _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 _FAILED_DELETE = re.compile(r"request failed for key .* \(code: (\w+)\)")
 # One folder of a path, as pathlib leaves a URL's scheme.
 _SCHEME = re.compile(r"\s*(s3a?|gc?s|az|azure|adl|abfss?|https?|file):", re.IGNORECASE)
+_AWS_FILES = {
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
+}
+_AWS_VARIABLES = {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"}
+# boto3 renews credentials a quarter of an hour before they expire.
+_AWS_LIFETIME = timedelta(minutes=10)
+_AWS_ADVICE = (
+    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or install boto3 and run `aws configure` or "
+    "`aws sso login`. For a public bucket, set AWS_SKIP_SIGNATURE=true."
+)
+# With no credentials, obstore asks the metadata service that a cloud's own machines have.
+_ASKING_FOR_CREDENTIALS = {
+    "/latest/api/token": _AWS_ADVICE,
+    "/computeMetadata/": "Set GOOGLE_APPLICATION_CREDENTIALS, or GOOGLE_SKIP_SIGNATURE=true.",
+    "/identity/oauth2/token": "Set AZURE_STORAGE_ACCOUNT_KEY, or AZURE_SKIP_SIGNATURE=true.",
+}
 
 
 class Failure(NamedTuple):
@@ -70,6 +88,9 @@ class Failure(NamedTuple):
             if code.isdecimal():
                 return cls(text, int(code), _lasts(int(code), ""))
             return cls(text, 200, code not in _PASSING_CODES)
+        for request, advice in _ASKING_FOR_CREDENTIALS.items():
+            if request in text:
+                return cls(f"it has no credentials. {advice.rstrip('.')}", None, lasting=False)
         found = re.search(r"status code: ((\d{3})[\w ]*)", text)
         if not found:
             return cls(text.partition("\n")[0], None, isinstance(error, _LASTING))
@@ -91,6 +112,33 @@ def _lasts(status: int, code: str) -> bool:
     return status < 500 or status == 501
 
 
+def open_store(store: Location, *, create: bool = False) -> ObjectStore:
+    """Opens a folder or a bucket with the credentials that a site would use, as for its data.
+
+    Args:
+        store: As for `join`.
+        create: Whether a folder that does not exist is made.
+
+    Returns:
+        An obstore store.
+    """
+    return connect(store, create)
+
+
+def _aws_profile(url: str) -> dict[str, Any]:
+    """obstore reads only the environment, so boto3 reads what `aws configure` or SSO has left."""
+    files = [os.environ.get(name, default) for name, default in _AWS_FILES.items()]
+    has_a_profile = any(Path(file).expanduser().is_file() for file in files)
+    is_wanted = url.startswith("s3") and has_a_profile and not _AWS_VARIABLES & os.environ.keys()
+    if not is_wanted or importlib.util.find_spec("boto3") is None:
+        return {}
+    providers = importlib.import_module("obstore.auth.boto3")
+    try:
+        return {"credential_provider": providers.Boto3CredentialProvider(ttl=_AWS_LIFETIME)}
+    except Exception as error:  # botocore has a kind for each cause.
+        raise ValueError(f"AWS's profile gives no credentials ({error}). {_AWS_ADVICE}") from None
+
+
 def connect(store: Location, create: bool) -> ObjectStore:
     """Opens a store. With `create`, a folder that does not exist is made."""
     if callable(store):
@@ -110,7 +158,7 @@ def connect(store: Location, create: bool) -> ObjectStore:
             "max_retries": 2,
             "retry_timeout": timedelta(seconds=10),
         }
-        return obstore.store.from_url(text, retry_config=retries)
+        return obstore.store.from_url(text, retry_config=retries, **_aws_profile(text))
     except (exceptions.BaseError, OSError) as error:
         raise ValueError(
             f"store {text!r} cannot be opened: {Failure.of(error).text}. Give a folder, or a URL "

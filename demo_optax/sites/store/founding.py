@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import secrets
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from demo_optax.sites.store import blobs, collection, history, keys, records, snapshots
 from demo_optax.sites.store.blobs import TransferLog
@@ -56,19 +57,27 @@ def _is_in_the_way(key: str) -> bool:
     return not (keys.is_ours(key) and key.startswith(_ALLOWED_BEFORE_A_RUN))
 
 
-def write_first_leaf(store: Store, leaf: memoryview, transfer: TransferLog) -> list[Digest]:
+class FirstLeaf(NamedTuple):
+    """How an array of the first snapshot is stored."""
+
+    digests: list[Digest]
+    kept_bytes: int
+
+
+def write_first_leaf(store: Store, leaf: memoryview, transfer: TransferLog) -> FirstLeaf:
     """Uploads one array of the first snapshot. Sites with the same weights share the work."""
     pieces = snapshots.pieces(leaf)
-    digests = list(map(keys.digest, pieces))
+    kept = max(map(snapshots.bytes_in_use, pieces), default=4)
+    digests = [keys.digest(snapshots.narrowed(piece, kept)) for piece in pieces]
     distinct = dict(zip(digests, pieces, strict=True))
 
     def write(sha256: Digest) -> None:
         key = _START.piece_key(sha256)
         if not store.has(key):
-            blobs.write(store, key, bytes(distinct[sha256]), transfer)
+            blobs.write(store, key, snapshots.narrowed(distinct[sha256], kept), transfer)
 
     store.runtime.each(write, list(distinct), at_once=4)
-    return digests
+    return FirstLeaf(digests, kept)
 
 
 def file_records(files: Mapping[str, bytes]) -> dict[str, File]:
@@ -92,16 +101,18 @@ def read_files(store: Store) -> dict[str, bytes]:
     return dict(zip(files, store.runtime.each(read, list(files.values())), strict=True))
 
 
-def found(store: Store, draft: Run, first_weights: list[list[Digest]]) -> Run:
+def found(store: Store, draft: Run, first_weights: list[FirstLeaf]) -> Run:
     """Starts the run, unless another site is first. Returns whichever run it is.
 
     The first weights and the files must have been uploaded.
     """
     id = 1 + secrets.randbelow(2**31 - 1)
-    ours = records.replace(draft, id=id, start=SnapshotIndex(first_weights))
+    digests = [leaf.digests for leaf in first_weights]
+    start = SnapshotIndex(digests, kept_bytes=[leaf.kept_bytes for leaf in first_weights])
+    ours = records.replace(draft, id=id, start=start)
     store.create(keys.RUN, records.encode_checked(ours, keys.RUN))
     winner = history.require_run(store)
-    unused = set(itertools.chain(*first_weights)) - set(itertools.chain(*winner.start.leaves))
+    unused = set(itertools.chain(*digests)) - set(itertools.chain(*winner.start.leaves))
 
     def is_unused(key: str) -> bool:
         return key.rpartition("/")[2].partition(".")[0] in unused

@@ -74,6 +74,7 @@ class Offer(RunRecord, frozen=True):
         data_position: That after the last example that its sender has trained on.
         averaged: The state that is not trained, in float32.
         climb: By how much its sender's loss grew over its own steps, between two landings.
+        has_own_data: Whether its sender trains on data that the others lack, beside `take`'s.
     """
 
     norm: Size | None = None
@@ -84,6 +85,7 @@ class Offer(RunRecord, frozen=True):
     data_position: DataPosition = field(default=NO_EXAMPLES, name="place")
     averaged: bytes = b""
     climb: float = 0.0
+    has_own_data: bool = False
 
     def __post_init__(self) -> None:
         _check_text([*self.metrics, *self.scores])
@@ -194,9 +196,15 @@ class SiteRecord(Record, frozen=True):
     last_payload: PayloadSize | None = None
     data_position: DataPosition = field(default=NO_EXAMPLES, name="place")
     metrics: Metrics = {}
+    has_own_data: bool = False
 
     def __post_init__(self) -> None:
         _check_text(self.metrics)
+
+    @property
+    def is_on_the_shared_mix(self) -> bool:
+        """Whether `take` deals it all of its data."""
+        return self.data_position != NO_EXAMPLES and not self.has_own_data
 
 
 class Amendment(RunRecord, frozen=True):
@@ -272,7 +280,7 @@ class Manifest(RunRecord, frozen=True):
         last_seen: The last round in which each site counted, up to this one.
         bytes_since_snapshot: Those of payloads. At 0, a snapshot is due after this round.
         snapshot_writer: The site that writes it, if that is not the sealer.
-        numbers: The rate and the weight decay that this round is applied with.
+        numbers: The rate and the other settings that this round is applied with.
         top_k: That of its payloads, if it is not the recipe's.
         rewind: The rounds of the milestone that what is shared goes back to.
         last: Whether the run ends with it.
@@ -319,10 +327,18 @@ class Manifest(RunRecord, frozen=True):
 
 
 class SnapshotIndex(RunRecord, frozen=True):
-    """For each array of what is shared after `rounds` rounds, the digests of its pieces."""
+    """For each array of what is shared after `rounds` rounds, the digests of its pieces.
+
+    Attributes:
+        kept_bytes: For each array, how many of every four bytes are stored, if not all of them.
+    """
 
     leaves: list[list[Digest]]
     rounds: Count | None = None
+    kept_bytes: list[Annotated[int, Meta(ge=1, le=4)]] = []
+
+    def kept_bytes_of(self, position: int) -> int:
+        return self.kept_bytes[position] if position < len(self.kept_bytes) else 4
 
 
 class LeafRecord(Record, frozen=True):
@@ -334,6 +350,7 @@ class LeafRecord(Record, frozen=True):
     columns: tuple[Count, ...] = ()
     rule: Literal["muon", "rows", "plain"] = "plain"
     decays: bool = True
+    is_table: bool = False
 
 
 class File(Record, frozen=True):

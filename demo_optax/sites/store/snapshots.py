@@ -22,6 +22,39 @@ def pieces(leaf: memoryview) -> list[memoryview]:
     return [leaf[i : i + PIECE_BYTES] for i in range(0, len(leaf), PIECE_BYTES)]
 
 
+def bytes_in_use(piece: memoryview) -> int:
+    """How many of every four bytes must be stored. A bfloat16 weight in float32 has two zeros."""
+    data = bytes(piece)
+    if len(data) % 4:
+        return 4
+    unused = itertools.takewhile(lambda i: data[i::4].count(0) == len(data) // 4, range(3))
+    return 4 - len(list(unused))
+
+
+def narrowed(piece: memoryview, kept: int) -> bytes:
+    """The piece with only the last `kept` of every four bytes."""
+    data = bytes(piece)
+    return data if kept == 4 else b"".join(data[i::4] for i in range(4 - kept, 4))
+
+
+def widened(data: bytes, kept: int) -> bytes:
+    """Undoes `narrowed`."""
+    if kept == 4:
+        return data
+    count = len(data) // kept
+    piece = bytearray(4 * count)
+    for i in range(kept):
+        piece[4 - kept + i :: 4] = data[i * count : (i + 1) * count]
+    return bytes(piece)
+
+
+def is_stored_as(piece: memoryview, kept: int, sha256: Digest) -> bool:
+    """Whether this is the piece that was stored with that digest."""
+    if kept == 4:
+        return keys.digest(piece) == sha256
+    return bytes_in_use(piece) <= kept and keys.digest(narrowed(piece, kept)) == sha256
+
+
 def permanent(rounds: int) -> SnapshotId:
     """Where a snapshot lies that is never collected."""
     return SnapshotId(rounds, is_permanent=True)

@@ -1,12 +1,14 @@
 """Finding a model's files, in a folder or on the hub."""
 
+import fnmatch
 import json
+import re
 from pathlib import Path
 
 import huggingface_hub
 
-# All that transformers reads beside the weights. No other name ever becomes a path.
-SMALL_FILES = (
+# All that transformers reads beside the weights, and the terms that must travel with a model.
+_SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -17,12 +19,22 @@ SMALL_FILES = (
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
-    "LICENSE",
+    "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
+    "[Nn][Oo][Tt][Ii][Cc][Ee]*",
+    "*USE_POLICY*",
+    "COPYING*",
 )
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
-def fetch(model: str, names: list[str]) -> Path:
+def is_small_file(name: str) -> bool:
+    """Only such a name ever becomes a path, since names come from stores too."""
+    is_plain = re.fullmatch(r"\w[\w .-]*", name) and not name.endswith(".py")
+    return bool(is_plain) and any(fnmatch.fnmatchcase(name, pattern) for pattern in _SMALL_FILES)
+
+
+def _fetch(model: str, names: list[str]) -> Path:
     """A folder with those of the files that the model has."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder
@@ -37,14 +49,20 @@ def fetch(model: str, names: list[str]) -> Path:
 
 
 def small_files(model: str) -> dict[str, bytes]:
-    folder = fetch(model, list(SMALL_FILES))
+    folder = _fetch(model, list(_SMALL_FILES))
     for name in ("config.json", "tokenizer.json"):
         if not (folder / name).is_file():
             raise ValueError(
                 f"--model {model} has no {name}. Save the model and its tokenizer into one folder "
                 "with transformers' save_pretrained, and give that."
             )
-    return {name: (folder / name).read_bytes() for name in SMALL_FILES if (folder / name).is_file()}
+    paths = sorted(path for path in folder.iterdir() if is_small_file(path.name) and path.is_file())
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def write_small_files(folder: Path, files: dict[str, bytes]) -> None:
+    for name in filter(is_small_file, files):
+        (folder / name).write_bytes(files[name])
 
 
 def _shards(folder: Path) -> list[str]:
@@ -61,12 +79,12 @@ def weight_files(folder: Path) -> list[Path]:
         return found
     raise ValueError(
         f"{folder} has no {WEIGHTS} and no {INDEX}. Convert the model with transformers' "
-        "save_pretrained."
+        "save_pretrained, or give --from-scratch."
     )
 
 
 def with_weights(model: str) -> Path:
-    folder = fetch(model, [*SMALL_FILES, INDEX, WEIGHTS])
+    folder = _fetch(model, [*_SMALL_FILES, INDEX, WEIGHTS])
     if (folder / WEIGHTS).is_file():
         return folder
-    return fetch(model, _shards(folder) if (folder / INDEX).is_file() else ["*.safetensors"])
+    return _fetch(model, _shards(folder) if (folder / INDEX).is_file() else ["*.safetensors"])

@@ -1,0 +1,1 @@
+"""The command's speed: beside transformers, in starting, and in preparing data."""

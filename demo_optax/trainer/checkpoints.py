@@ -1,0 +1,134 @@
+"""A site's own folder in one run: its last two states, and how far it is through its own data.
+
+A checkpoint spares a site a download, and keeps the work that it has not sent.
+"""
+
+import contextlib
+import urllib.parse
+import uuid
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+import demo_optax as dx
+from demo_optax.trainer import machine
+from demo_optax.trainer.config import SiteConfig
+from demo_optax.trainer.data.mixture import Position
+from demo_optax.trainer.data.shards import log
+
+_NOTES = "site.json"
+
+
+class Notes(msgspec.Struct, frozen=True):
+    """`inner` is the rule that the checkpoints hold the state of."""
+
+    inner: str | None = None
+    position: Position = Position()
+
+
+def _cause(error: BaseException) -> str:
+    return " ".join(str(error.__cause__ or error).split())[:200]
+
+
+class SiteFolder:
+    """All processes of a site make the same calls."""
+
+    def __init__(self, site: SiteConfig, run_id: int, record_format: int) -> None:
+        own = epath.Path(site.out or ".") / f"site-{urllib.parse.quote(site.name or '', safe='')}"
+        self.path = own if record_format == 1 else own / f"run-{run_id}"
+        self._run_id = run_id
+        self._saver: ocp.CheckpointManager | None = None
+
+    def _steps(self) -> list[int]:
+        return sorted(ocp.utils.checkpoint_steps(self.path)) if self.path.exists() else []
+
+    def read_notes(self) -> Notes:
+        path = self.path / _NOTES
+        try:
+            notes = msgspec.json.decode(path.read_bytes(), type=Notes) if path.exists() else Notes()
+        except msgspec.DecodeError as error:
+            raise ValueError(
+                f"{path} is damaged ({error}). Delete it, and this site begins its own data anew."
+            ) from None
+        if len(set(machine.from_all_processes(notes.position.rows % 2**31))) > 1:
+            raise ValueError(f"The hosts see different files in {self.path}. Give a shared --out.")
+        return notes if self._steps() else Notes(position=notes.position)
+
+    def write_notes(self, notes: Notes) -> None:
+        if jax.process_index() == 0:
+            with self._writing():
+                self.path.mkdir(parents=True, exist_ok=True)
+                partial = self.path / f"{_NOTES}.partial"
+                partial.write_bytes(msgspec.json.encode(notes))
+                partial.replace(self.path / _NOTES)
+
+    def restore(self, fresh: Any) -> Any | None:
+        """The last whole state, or None. A card may not hold two, so `fresh` may be deleted."""
+        for step in reversed(self._steps()):
+            for leaf in jax.tree.leaves(fresh):
+                if not leaf.is_deleted():
+                    leaf.delete()
+            try:
+                state = _read(self.path / str(step) / "default", fresh)
+                failure = None
+            except Exception as error:  # Orbax raises plain ones.
+                failure = _cause(error)
+            if machine.from_all_processes(failure is not None).any():
+                self._set_aside(step, f"cannot be read ({failure or 'on another host'})")
+            elif int(state[-1].run) != self._run_id:
+                self._set_aside(step, "belongs to another run")
+            else:
+                log.info("Restored its own state of step %d.", step)
+                return state
+        return None
+
+    def _set_aside(self, step: int, why: str) -> None:
+        if jax.process_index() == 0:
+            aside = self.path / f"unused-{step}-{uuid.uuid4().hex[:6]}"
+            (self.path / str(step)).rename(aside)
+            log.warning("The checkpoint of step %d %s. It is now %s.", step, why, aside)
+        machine.from_all_processes(True)  # No one lists the folder before that is done.
+
+    def save(self, step: int, opt_state: Any) -> None:
+        """It returns while the files are still being written."""
+        with self._writing():
+            if self._saver is None:
+                keep_two = ocp.CheckpointManagerOptions(max_to_keep=2)
+                path = self.path if "://" in str(self.path) else self.path.resolve()
+                self._saver = ocp.CheckpointManager(path, options=keep_two)
+            if step not in self._saver.all_steps():
+                self._saver.save(step, args=ocp.args.StandardSave(opt_state), force=True)
+
+    def close(self) -> None:
+        if self._saver is not None:
+            with self._writing():
+                self._saver.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Any:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise OSError(
+                f"{self.path} was not written ({_cause(error)}). Make room on that disk, or give "
+                "another --out. The run's weights are safe in its store."
+            ) from None
+
+
+def _read(item: epath.Path, fresh: Any) -> Any:
+    """Unlike a CheckpointManager, it does not wait for processes that may have failed."""
+    handler = ocp.StandardCheckpointHandler()
+    item = item if "://" in str(item) else item.resolve()
+    saved = handler.metadata(item).tree
+    if len(jax.tree.leaves(saved)) == len(jax.tree.leaves(fresh)):
+        target = jax.tree.map(ocp.utils.to_shape_dtype_struct, fresh)
+        return handler.restore(item, args=ocp.args.StandardRestore(target))
+    # An earlier release saved it in another structure.
+    on_the_host = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), saved)
+    return dx.resize_workers(
+        handler.restore(item, args=ocp.args.StandardRestore(on_the_host)), fresh
+    )

@@ -1,0 +1,100 @@
+"""Which of a folder's files are training data. Each of the others is named, with the reason."""
+
+import collections
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from demo_optax.trainer.data import records
+
+_OTHER_SPLITS = {"test", "tests", "validation", "valid", "val", "dev", "eval"}
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e([-_].*)?|notice|copying|citation|changelog|use_policy)\.(txt|md)"
+    r"|(dataset_infos?|dataset_dict|state|metadata|croissant)\.json|cache-\w+\.arrow",
+    re.IGNORECASE,
+)
+_MOST_NAMED = 3
+
+
+class Listing(NamedTuple):
+    """The files to read, in an order that is the same on any system, and the others by reason."""
+
+    files: list[Path]
+    passed_over: dict[str, list[Path]]
+
+    def in_words(self) -> list[str]:
+        size = sum(path.stat().st_size for path in self.files)
+        lines = [f"Reading {size / 1e6:,.1f} MB: {_some(self.files)}."]
+        return lines + [f"Passed over, {why}: {_some(x)}." for why, x in self.passed_over.items()]
+
+
+def _some(paths: Sequence[Path]) -> str:
+    more = len(paths) - _MOST_NAMED
+    return ", ".join(map(str, paths[:_MOST_NAMED])) + (f", and {more:,} more" if more > 0 else "")
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Follows links, and enters no folder twice."""
+
+    def fail(error: OSError) -> None:
+        raise ValueError(f"{error.filename} cannot be listed ({error.strerror}). Mend or move it.")
+
+    entered = {folder.resolve()}
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        for name in sorted(folders):
+            target = Path(parent, name).resolve()
+            if name.startswith((".", "__")) or target in entered:
+                folders.remove(name)
+            entered.add(target)
+        folders.sort()
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall("[a-z]+", name.lower()))
+
+
+def _why_not(path: Path, name: str, has_splits: bool) -> str | None:
+    """`name` is its path below the folder."""
+    if not path.is_file():
+        return "as links that lead to no file"
+    if _ABOUT_THE_DATA.fullmatch(path.name):
+        return "as they only describe the data"
+    if not records.has_a_known_ending(path):
+        return "for their endings (a file that you name yourself is read as text)"
+    # A lone text may have such a word in its title.
+    may_be_a_split = has_splits or not records.is_plain_text(path)
+    if may_be_a_split and _words(name) & _OTHER_SPLITS and "train" not in _words(name):
+        return "as test or validation data"
+    return None
+
+
+def listing(paths: Sequence[Path]) -> Listing:
+    """A file that is named itself is always read."""
+    files = []
+    passed_over = collections.defaultdict(list)
+    for path in paths:
+        if not path.exists():
+            raise ValueError(f"{path} does not exist. Give files or folders of data.")
+        if not path.is_dir():
+            files.append(path)
+            continue
+        # A Mac may save a name's accent apart from its letter.
+        names = {
+            unicodedata.normalize("NFC", x.relative_to(path).as_posix()): x for x in _walk(path)
+        }
+        has_splits = any("train" in _words(name) for name in names)
+        files_before = len(files)
+        for name in sorted(names):
+            why = _why_not(names[name], name, has_splits)
+            (passed_over[why] if why else files).append(names[name])
+        if len(files) == files_before:
+            reasons = " ".join(Listing([], passed_over).in_words()[1:])
+            raise ValueError(
+                f"{path} has no training data. Files in a folder must end in "
+                f"{', '.join(records.ENDINGS)}. {reasons}".strip()
+            )
+    return Listing(files, dict(passed_over))

@@ -1,0 +1,197 @@
+"""From `--data`, `--own-data` and `--weights`, and from what a run has recorded, to a mixture."""
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from demo_optax.trainer.config import SiteConfig
+from demo_optax.trainer.data import format_1, prepare
+from demo_optax.trainer.data.mixture import Mixture, Source
+from demo_optax.trainer.data.shards import Corpus, log
+from demo_optax.trainer.data.tokenizer import Tokenizer
+from demo_optax.trainer.run import Run, SharedSource
+
+# The key in `--weights` that stands for all shared sources together.
+SHARED = "shared"
+
+
+def _key(name: str) -> str:
+    """A folder is the same with a slash at its end."""
+    return name.rstrip("/") if "://" in name else str(Path(name))
+
+
+class _Opener:
+    def __init__(self, site: SiteConfig, run: Run) -> None:
+        self.weights = {_key(name): weight for name, weight in site.weights.items()}
+        self.addresses: dict[str, str] = {}
+        self._site = site
+        self._context = run.record.context
+        self._tokenizer = Tokenizer(run.files)
+        self._tokenizer.check_size(run.architecture.vocabulary)
+
+    def prepared(self, address: str) -> Source | None:
+        corpus = prepare.open_corpus(address, self._context)
+        if corpus is None:
+            return None
+        is_a_folder = "://" not in address
+        self.addresses[corpus.digest] = (
+            str(Path(address).expanduser().resolve()) if is_a_folder else address
+        )
+        return self._source(address, corpus)
+
+    def all_of(self, names: Sequence[str]) -> list[Source]:
+        """Each folder or address is a source. Files are one together, unless one has a weight."""
+        keys = list(dict.fromkeys(map(_key, names)))
+        loose = [x for x in keys if Path(x).expanduser().is_file() and x not in self.weights]
+        sources = [self._one(key) for key in keys if key not in loose]
+        if loose:
+            more = f" and {len(loose) - 1:,} more files" if loose[1:] else ""
+            sources.append(self._from_files(loose[0] + more, loose))
+        return sources
+
+    def _one(self, name: str) -> Source:
+        if source := self.prepared(name):
+            return source
+        if "://" in name or Path(name, prepare.UNFINISHED).exists():
+            raise ValueError(
+                f"{name} holds no finished tokens. Check the address, or write them there with "
+                "demo-optax prepare."
+            )
+        return self._from_files(name, [name])
+
+    def _from_files(self, label: str, paths: Sequence[str]) -> Source:
+        site = self._site
+        corpus = prepare.in_the_cache(
+            paths, self._tokenizer, site.column, self._context, site.cache
+        )
+        return self._source(label, corpus)
+
+    def _source(self, label: str, corpus: Corpus) -> Source:
+        index = corpus.index
+        if index.vocabulary != self._tokenizer.vocabulary_digest:
+            raise ValueError(
+                f"{label} was prepared with another tokenizer than the model's. Prepare it again "
+                "with this --model."
+            )
+        if index.chat_context and self._context % index.chat_context:
+            raise ValueError(
+                f"{label} has chats in rows of {index.chat_context} tokens, and --context is "
+                f"{self._context}. Prepare it again with that --context."
+            )
+        if not (corpus.rows and index.tokens_with_a_loss and corpus.held_out_places(1)):
+            raise ValueError(
+                f"{label} has {index.tokens_with_a_loss:,} tokens to learn from, too few for a row "
+                f"of {self._context} and some to hold out. Give more text, or lower --context."
+            )
+        if not index.is_split_by_document:
+            log.info("%s has too few documents to hold one out, so its end is held out.", label)
+        weight = self.weights.get(label, index.tokens_with_a_loss)
+        return Source(label, corpus, weight, index.tokens_with_a_loss / corpus.tokens)
+
+
+def _recorded(opener: _Opener, given: list[Source], run: Run, has_own: bool) -> list[Source]:
+    """The run's shared sources, from this site's copies or else from their addresses."""
+    copies = {source.corpus.digest: source for source in given}
+    for digest in copies.keys() - {recorded.digest for recorded in run.record.shared}:
+        raise ValueError(
+            f"--data {copies[digest].label} is not among the data that the run shares. Give the "
+            "founder's text in the same order, or leave it out, or give it as --own-data."
+        )
+    sources = []
+    for recorded in run.record.shared:
+        source = copies.get(recorded.digest)
+        if source is None and recorded.address:
+            source = opener.prepared(recorded.address)
+        if source is None or source.corpus.digest != recorded.digest:
+            place = recorded.address
+            cause = f"is no longer at {place}" if place else "lies in its founder's own files"
+            if has_own and not given and "://" not in (place or ""):
+                log.warning(
+                    "The run's shared data %s, so this site trains on its own alone.", cause
+                )
+                return []
+            raise ValueError(
+                f"The run's shared data {cause}. Give a copy as --data, or give --own-data."
+            )
+        sources.append(dataclasses.replace(source, weight=recorded.weight))
+    return sources
+
+
+def _shared_factor(
+    weights: dict[str, float], shared: list[Source], own: list[Source], context: int
+) -> float:
+    """What this site multiplies the shared sources' weights by."""
+    total = sum(source.weight for source in shared)
+    if not weights:
+        # The run's weights may be in any unit, and this site's own are their sizes.
+        return context * sum(x.density * x.corpus.rows for x in shared) / total if total else 0.0
+    labels = [source.label for source in (*shared, *own)]
+    for name in weights.keys() - {SHARED, *labels}:
+        raise ValueError(f"--weights names {name!r}, and the sources are {[*labels, SHARED]}.")
+    named = [source for source in shared if source.label in weights]
+    needed = own if SHARED in weights and not named else (*shared, *own)
+    for source in needed:
+        if source.label not in weights:
+            raise ValueError(
+                f"--weights lacks {source.label!r}. Give every source one, or give {SHARED!r} one "
+                "for all that the run shares."
+            )
+    named_total = sum(weights[source.label] for source in named)
+    for source in named:
+        if not math.isclose(weights[source.label] * total, source.weight * named_total):
+            raise ValueError(
+                f"--weights gives {source.label} another part of the shared data than the run "
+                f"does. Name {SHARED!r} in place of the shared sources."
+            )
+    factor = weights.get(SHARED, named_total) / total if total else 0.0
+    if not factor and not any(source.weight for source in own):
+        raise ValueError("--weights leaves no data to train on. Give a source a weight above 0.")
+    return factor
+
+
+def _of_format_1(site: SiteConfig, run: Run) -> Mixture:
+    if site.own_data or site.weights or not site.data:
+        raise ValueError(
+            "This run was founded by release 0.2, and takes only the founder's text, as --data."
+        )
+    record = run.record
+    corpus = format_1.Corpus(
+        site.data,
+        Tokenizer(run.files),
+        site.column or "text",
+        record.context,
+        record.held_out,
+        site.cache,
+    )
+    if corpus.digest != record.data:
+        raise ValueError(
+            f"--data is {corpus.digest} here, and {record.data} in the run. Give the founder's "
+            "text, in the same order."
+        )
+    return Mixture([Source(site.data[0], corpus, weight=1.0)], [])
+
+
+def open_mixture(site: SiteConfig, run: Run) -> tuple[Mixture, list[SharedSource]]:
+    """This site's mixture, and what a founder records of it."""
+    if run.record.format == 1:
+        return _of_format_1(site, run), []
+    opener = _Opener(site, run)
+    seed = zlib.crc32((site.name or "").encode())
+    own = [dataclasses.replace(source, seed=seed) for source in opener.all_of(site.own_data)]
+    shared = []
+    if not (run.is_founded and opener.weights.get(SHARED) == 0):
+        shared = opener.all_of(site.data)
+        if run.is_founded:
+            shared = _recorded(opener, shared, run, has_own=bool(own))
+    if not shared and not own:
+        raise ValueError(
+            "This site has no data, and the run shares none. Give --data or --own-data."
+        )
+    factor = _shared_factor(opener.weights, shared, own, run.record.context)
+    records = [
+        SharedSource(x.corpus.digest, opener.addresses.get(x.corpus.digest), x.weight)
+        for x in shared
+    ]
+    return Mixture(shared, own, factor), records

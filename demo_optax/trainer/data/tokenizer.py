@@ -1,0 +1,159 @@
+"""A model's tokenizer as transformers reads it, for documents of any length."""
+
+import functools
+import hashlib
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+import transformers
+
+from demo_optax.trainer.model import architecture, hub
+
+# An Instruct model's eos_token ends a turn, so a family's own end of a text comes first.
+_ENDS_OF_A_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>")
+LONGEST_PIECE = 2**17
+# The characters on each side of a cut that are tokenised to see whether it changes a token.
+_AROUND_A_CUT = 256
+_MOST_CUTS_TRIED = 64
+
+
+class Piece(NamedTuple):
+    """A part of a document. Its first `repeated` tokens only stand for what came before."""
+
+    text: str
+    repeated: int
+    is_first: bool
+    is_last: bool
+
+
+class Tokenizer:
+    """It loads what it needs when it needs it, since tokens in a cache need nothing."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self.files = files
+
+    @functools.cached_property
+    def as_stored(self) -> tokenizers.Tokenizer:
+        try:
+            return tokenizers.Tokenizer.from_buffer(self.files["tokenizer.json"])
+        except ValueError as error:
+            raise ValueError(
+                f"The model's tokenizer.json is broken ({error}). Give its original."
+            ) from None
+
+    @functools.cached_property
+    def vocabulary_digest(self) -> str:
+        """Models with the same one can share their tokens."""
+        vocabulary = sorted(self.as_stored.get_vocab().items())
+        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+
+    def check_size(self, vocabulary: int) -> None:
+        tokens = 1 + max(self.as_stored.get_vocab().values())
+        # A vocabulary is often padded to a round number, but never by a tenth. Gemma's tokenizer
+        # has one token for images, which its models for text lack.
+        if not 0.9 * vocabulary - 256 <= tokens <= vocabulary + 1:
+            raise ValueError(
+                f"The tokenizer has {tokens:,} tokens, and the model {vocabulary:,}. Put the "
+                "model's own tokenizer.json into its folder."
+            )
+
+    @functools.cached_property
+    def auto(self) -> Any:
+        """transformers' own. It runs no code from the files, and renders templates in a sandbox."""
+        _ = self.as_stored
+        config = architecture.text_config(self.files["config.json"])
+        with tempfile.TemporaryDirectory() as folder:
+            hub.write_small_files(Path(folder), self.files)
+            try:
+                return transformers.AutoTokenizer.from_pretrained(
+                    folder, config=config, trust_remote_code=False
+                )
+            except Exception as error:  # It raises whatever its parsers do.
+                raise ValueError(f"transformers cannot read the tokenizer: {error}") from None
+
+    @functools.cached_property
+    def for_text(self) -> tokenizers.Tokenizer:
+        """To this one, a special token's name in a document is text like any other."""
+        own = tokenizers.Tokenizer.from_str(self.auto.backend_tokenizer.to_str())
+        own.encode_special_tokens = True
+        own.no_padding()
+        own.no_truncation()
+        return own
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        return np.min_scalar_type(max(self.for_text.get_vocab().values()))
+
+    @functools.cached_property
+    def end_token(self) -> int:
+        added = self.for_text.get_added_tokens_decoder().items()
+        special = {token.content: number for number, token in added if token.special}
+        for name in (*_ENDS_OF_A_TEXT, self.auto.eos_token):
+            if name in special:
+                return special[name]
+        raise ValueError(
+            "The model's tokenizer has no token that ends a text. Name a special one as eos_token "
+            "in its tokenizer_config.json."
+        )
+
+    @functools.cached_property
+    def _around_a_document(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after one, and then the end token."""
+        probe = self.for_text.encode("a")
+        own = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        after = [token for token in probe.ids[own[-1] + 1 :] if token != self.end_token]
+        return probe.ids[: own[0]], [*after, self.end_token]
+
+    def _ids(self, text: str) -> list[int]:
+        return self.for_text.encode(text, add_special_tokens=False).ids
+
+    def _cut(self, text: str, start: int) -> tuple[int, int] | None:
+        """A place soon after `start` that no token spans, and the tokens that lead up to it."""
+        end = min(len(text), start + LONGEST_PIECE // 2) - _AROUND_A_CUT
+        spaces = (x.start() for x in re.compile(r"(?<=\S)\s").finditer(text, start, end))
+        places = itertools.chain(
+            itertools.islice(spaces, _MOST_CUTS_TRIED), range(start, end)[:_MOST_CUTS_TRIED]
+        )
+        for place in places:
+            before = self._ids(text[place - _AROUND_A_CUT : place])
+            both = self._ids(text[place - _AROUND_A_CUT : place + _AROUND_A_CUT])
+            if both[: len(before)] == before:
+                return place, len(before)
+        return None
+
+    def pieces(self, parts: Iterable[str]) -> Iterator[Piece]:
+        """A document in pieces of bounded length, which give the tokens of the whole."""
+        text = ""
+        repeated = 0
+        is_first = True
+        for part in parts:
+            text += part
+            begin = 0
+            start = LONGEST_PIECE // 2
+            while len(text) - start > LONGEST_PIECE // 2:
+                if cut := self._cut(text, start):
+                    yield Piece(text[begin : cut[0]], repeated, is_first, is_last=False)
+                    start, repeated = cut
+                    begin = start - _AROUND_A_CUT
+                    is_first = False
+                start += LONGEST_PIECE // 2
+            text = text[begin:]
+        if text:
+            yield Piece(text, repeated, is_first, is_last=True)
+
+    def encode(self, pieces: Sequence[Piece]) -> list[np.ndarray]:
+        """On all cores."""
+        before, after = self._around_a_document
+        texts = [piece.text for piece in pieces]
+        encoded = self.for_text.encode_batch_fast(texts, add_special_tokens=False)
+        return [
+            np.array(before * x.is_first + own.ids[x.repeated :] + after * x.is_last, self.dtype)
+            for x, own in zip(pieces, encoded, strict=True)
+        ]

@@ -1,0 +1,132 @@
+"""A trial: two sites on this machine, each a process, with one display between them."""
+
+import contextlib
+import logging
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+
+from demo_optax.trainer import display, errors, loop, machine
+from demo_optax.trainer.config import TrainConfig
+from demo_optax.trainer.display import Display, Figures, Terminal
+
+NAMES = ("lima", "paris")
+_GO = "go"
+
+
+class _Relay(Display):
+    """A site's end of the pipe."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._lock = threading.Lock()
+
+    def send(self, kind: str, content: object = None) -> None:
+        # If the display has been killed, the site still ends its run.
+        with self._lock, contextlib.suppress(OSError):
+            self._pipe.send((kind, content))
+
+    def say(self, line: str) -> None:
+        self.send("line", line)
+
+    def show(self, name: str, figures: Figures) -> None:
+        self.send("figures", figures)
+
+    def wait_for_the_others(self) -> None:
+        self.send("joined")
+        with contextlib.suppress(EOFError):
+            self._pipe.recv()
+
+
+def _run_a_site(config: TrainConfig, pipe: Connection, is_founder: bool) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent turns it into SIGTERM.
+    # Otherwise the first site would take all of a card's memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    machine.keep_compiled_programs(config.site)
+    relay = _Relay(pipe)
+    display.send_the_log_to(relay, logging.INFO if is_founder else logging.WARNING)
+    try:
+        if not is_founder:
+            pipe.recv()  # So that the data is tokenised, and the first weights go up, once.
+        relay.send("ended" if loop.train(config, relay) else "stopped")
+    except EOFError:
+        return
+    except errors.EXPECTED as error:
+        relay.send("failed", errors.in_words(error))
+
+
+def _messages(pipes: dict[Connection, str]) -> Iterator[tuple[str, str, object]]:
+    """Each site's name with what it says, and with "gone" when it has exited."""
+    while pipes:
+        for pipe in multiprocessing.connection.wait(list(pipes)):
+            assert isinstance(pipe, Connection)
+            try:
+                yield pipes[pipe], *pipe.recv()
+            except (EOFError, ConnectionError):
+                yield pipes.pop(pipe), "gone", None
+
+
+def _follow(pipes: dict[Connection, str], terminal: Terminal) -> dict[str, str]:
+    """Shows the sites until all have exited, and returns how each ended."""
+    by_name = {name: pipe for pipe, name in pipes.items()}
+    founder, *others = NAMES
+    starting = set(NAMES)
+    outcomes: dict[str, str] = {}
+
+    def release(name: str) -> None:
+        with contextlib.suppress(OSError):
+            by_name[name].send(_GO)
+
+    for name, kind, content in _messages(pipes):
+        if kind == "line":
+            terminal.say(str(content) if name == founder else f"{name}: {content}")
+        elif isinstance(content, Figures):
+            terminal.show(name, content)
+        elif kind != "joined":
+            outcomes.setdefault(name, kind)
+        if name == founder and name in starting and kind in ("failed", "stopped", "gone"):
+            raise RuntimeError(content or "The first site ended before it had joined the run.")
+        if kind == "failed":
+            terminal.say(f"{name} has failed: {content}")
+        if name in starting and kind in ("joined", "ended", "gone"):
+            starting.remove(name)
+            for waiting in others * (name == founder) + [*NAMES] * (not starting):
+                release(waiting)
+    return outcomes
+
+
+def train(config: TrainConfig, terminal: Terminal) -> bool:
+    """Returns whether the run has ended. Otherwise a signal has stopped the sites."""
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
+    sites = []
+
+    def stop(*_: object) -> None:
+        for site in sites:
+            site.terminate()
+
+    for name in NAMES:
+        ours, theirs = context.Pipe()
+        arguments = (config.with_flags(name=name), theirs, name == NAMES[0])
+        sites.append(context.Process(target=_run_a_site, args=arguments))
+        sites[-1].start()
+        theirs.close()
+        pipes[ours] = name
+    handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        ids = ", ".join(f"{name} {site.pid}" for name, site in zip(NAMES, sites, strict=True))
+        terminal.say(f"Two sites start. Once they train, kill one and the other goes on: {ids}")
+        outcomes = set(_follow(pipes, terminal).values())
+    finally:
+        stop()
+        for site in sites:
+            site.join()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if not outcomes & {"ended", "stopped"}:
+        raise RuntimeError("No site has finished. Their messages are above.")
+    return "ended" in outcomes

@@ -1,0 +1,187 @@
+"""One site's part of a run, from its flags to its last step."""
+
+import contextlib
+import dataclasses
+import math
+import zlib
+from typing import Any
+
+import jax
+import optax
+
+import demo_optax as dx
+from demo_optax.trainer import machine, planning
+from demo_optax.trainer import run as runs
+from demo_optax.trainer.checkpoints import Notes, SiteFolder
+from demo_optax.trainer.config import TrainConfig
+from demo_optax.trainer.data import sources
+from demo_optax.trainer.data.mixture import Loader, Mixture
+from demo_optax.trainer.data.shards import log
+from demo_optax.trainer.display import Display
+from demo_optax.trainer.model import hub, network, weights
+from demo_optax.trainer.model.network import Params
+from demo_optax.trainer.monitor import Monitor
+from demo_optax.trainer.planning import SitePlan
+from demo_optax.trainer.run import Run
+
+# How long a site waits for its data before it looks for SIGTERM again.
+_SECONDS_A_LOOK = 1.0
+
+
+def show_the_plan(config: TrainConfig, display: Display) -> None:
+    run = runs.find(config)
+    with jax.set_mesh(network.fsdp_mesh()):
+        plan = planning.for_a_site(config, run, config.site.inner)
+    for line in plan.in_words() + planning.advice_for_the_link(plan, config.plan):
+        display.say(line)
+
+
+def train(config: TrainConfig, display: Display) -> bool:
+    """Returns whether the run has ended. Otherwise SIGTERM has stopped this site."""
+    own = config.site
+    assert own.store is not None and own.name is not None
+    run = runs.find(config)
+    notes = Notes() if run.id is None else SiteFolder(own, run.id, run.record.format).read_notes()
+    if own.inner and notes.inner not in (None, own.inner):
+        raise ValueError(
+            f"This site's checkpoints are of --inner {notes.inner}. Leave that flag out, or give "
+            "another --out."
+        )
+    with jax.set_mesh(network.fsdp_mesh()), contextlib.ExitStack() as stack:
+        plan = planning.for_a_site(config, run, own.inner or notes.inner)
+        for line in plan.in_words():
+            log.info("%s", line)
+        mixture, shared = sources.open_mixture(own, run)
+        _check_the_hosts_agree(config, plan, mixture)
+        for source, share in zip(mixture.sources, mixture.token_shares(), strict=True):
+            tokens = source.corpus.rows * run.record.context
+            log.info("%s", f"{share:.1%} of the tokens come from {source.label}, of {tokens:,}.")
+        params = _first_weights(config, run, plan)
+        site = dx.sites.join(
+            own.store,
+            plan.recipe,
+            name=own.name,
+            quorum=own.quorum,
+            grace=own.grace,
+            donate=True,
+            catch_sigterm=True,
+            own_data=bool(mixture.own),
+            **run.founding_arguments(shared),
+        )
+        stack.enter_context(site)
+        tx = optax.chain(optax.clip_by_global_norm(1.0), site.tx)
+        params, opt_state = site.sync(params, _first_state(config, run, tx, params))
+        if site.terminated:
+            return False
+        folder = SiteFolder(own, int(opt_state[-1].run), run.record.format)
+        stack.callback(folder.close)
+        loader = Loader(mixture, site.take, notes.position, plan.batch, plan.at_once)
+        stack.enter_context(loader)
+        monitor = Monitor(site, plan, run.record, display, str(folder.path / "tensorboard"))
+        stack.callback(monitor.close)
+        monitor.load(mixture, loader)
+        training = _Training(site, plan, folder, loader, monitor, own.save_every or 1)
+        if site.running:
+            loader.is_ready(0)
+            loss = monitor.validate(opt_state)
+            log.info("%s", f"Joined at step {site.step:,}. The held-out loss is {loss:.4f}.")
+            display.wait_for_the_others()
+            opt_state = training.take_steps(tx, params, opt_state, run.record.every)
+        has_ended = not site.terminated
+        if has_ended:
+            monitor.validate(opt_state)
+            log.info("Memory peaked at %.2f GB.", machine.peak_gigabytes())
+        else:
+            training.save(opt_state)
+        site.close()
+        monitor.report()
+        return has_ended
+
+
+def _check_the_hosts_agree(config: TrainConfig, plan: SitePlan, mixture: Mixture) -> None:
+    data = [source.corpus.digest for source in mixture.sources], mixture.token_shares()
+    facts = {
+        "--name": config.site.name,
+        "data or --weights": data,
+        "--batch or --micro-batch": (plan.batch, plan.at_once),
+        "--save-every": config.site.save_every,
+        "cards, --dtype, --attention or --inner": (plan.network, plan.inner),
+    }
+    for name, value in facts.items():
+        if len(set(machine.from_all_processes(zlib.crc32(ascii(value).encode()) >> 1))) > 1:
+            raise ValueError(f"The site's hosts differ in their {name}. Give all the same.")
+
+
+def _first_weights(config: TrainConfig, run: Run, plan: SitePlan) -> Params:
+    if run.is_founded:
+        return weights.zeros(plan.shapes)
+    if run.record.from_scratch:
+        return weights.draw(run.architecture, plan.shapes)
+    assert config.run.model is not None
+    return weights.read(hub.with_weights(config.run.model), run.architecture, plan.shapes)
+
+
+def _first_state(
+    config: TrainConfig, run: Run, tx: optax.GradientTransformation, params: Params
+) -> Any:
+    fresh = tx.init(params)
+    if run.id is None:
+        return fresh
+    restored = SiteFolder(config.site, run.id, run.record.format).restore(fresh)
+    if restored is not None:
+        return restored
+    return tx.init(params) if jax.tree.leaves(fresh)[0].is_deleted() else fresh
+
+
+@dataclasses.dataclass(frozen=True)
+class _Training:
+    site: dx.sites.Site
+    plan: SitePlan
+    folder: SiteFolder
+    loader: Loader
+    monitor: Monitor
+    save_every: int
+
+    def take_steps(
+        self, tx: optax.GradientTransformation, params: Params, opt_state: Any, every: int
+    ) -> Any:
+        """The host runs ahead of the devices, and looks at them only once in a round."""
+        site = self.site
+        step = network.training_step(self.plan.network, tx)
+        saved_at = site.step
+        taken = 0
+        self.monitor.start_the_clock()
+        while site.running:
+            if not self.loader.is_ready(_SECONDS_A_LOOK):
+                continue
+            rows, shared_rows = self.loader.next_batch()
+            params, opt_state, loss, tokens = step(params, opt_state, rows)
+            self.monitor.note(loss, tokens)
+            metrics = {"loss": loss, **self.monitor.metrics}
+            params, opt_state = site.sync(
+                params, opt_state, tokens=tokens, metrics=metrics, examples=shared_rows
+            )
+            taken += 1
+            if taken % min(every, self.save_every) or not site.running:
+                continue
+            self.monitor.report()
+            self.folder.write_notes(Notes(self.plan.inner, self.loader.position))
+            if site.step // self.save_every > saved_at // self.save_every:
+                saved_at = site.step
+                self._validate_and_save(opt_state)
+        self.monitor.report()
+        return opt_state
+
+    def _validate_and_save(self, opt_state: Any) -> None:
+        loss = self.monitor.validate(opt_state)
+        if not math.isfinite(loss):
+            raise ValueError(
+                f"The run has diverged by step {self.site.step:,}. Rewind it and lower its rate, "
+                "with demo-optax amend."
+            )
+        self.save(opt_state)
+        log.info("%s", f"Saved step {self.site.step:,}. The held-out loss is {loss:.4f}.")
+
+    def save(self, opt_state: Any) -> None:
+        self.folder.write_notes(Notes(self.plan.inner, self.loader.position))
+        self.folder.save(self.site.step, opt_state)

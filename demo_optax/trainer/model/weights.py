@@ -1,0 +1,197 @@
+"""Between Hugging Face's tensors, which are a layer's each, and our stacks. One stack at a time."""
+
+import contextlib
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from demo_optax.trainer.model import architecture, hub, network
+from demo_optax.trainer.model.architecture import Architecture
+from demo_optax.trainer.model.network import Params
+
+EMBED = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+_OUTSIDE = {"embed": EMBED, "norm": "model.norm.weight", "head": HEAD}
+_IN_A_LAYER = {
+    "query": "self_attn.q_proj",
+    "key": "self_attn.k_proj",
+    "value": "self_attn.v_proj",
+    "query_norm": "self_attn.q_norm",
+    "key_norm": "self_attn.k_norm",
+    "out": "self_attn.o_proj",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+}
+# Old models stored their rotary frequencies, and the others serve only images.
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+
+
+class _Stack(NamedTuple):
+    """A tensor of each layer. PyTorch's kernels are (outputs, inputs).
+
+    Attributes:
+        names: The tensors', by layer.
+        outputs: Our leaves that lie in it, one after another, with their numbers of outputs.
+        inputs: The rest of its shape.
+    """
+
+    names: list[str]
+    outputs: dict[str, int]
+    inputs: tuple[int, ...]
+
+
+def _stacks(model: Architecture) -> list[_Stack]:
+    modules = {**_IN_A_LAYER, **model.family.norms, **model.family.fused}
+    found: dict[str, _Stack] = {}
+    for name, leaf in network.shapes(model)["layers"].items():
+        kind = "bias" if name.endswith("_bias") else "weight"
+        tensor = f"{modules[name.removesuffix('_bias')]}.{kind}"
+        names = [f"model.layers.{i}.{tensor}" for i in range(model.layers)]
+        found.setdefault(tensor, _Stack(names, {}, leaf.shape[1:-1])).outputs[name] = leaf.shape[-1]
+    return list(found.values())
+
+
+class _Tensor(NamedTuple):
+    file: Any
+    stored_name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.file.get_slice(self.stored_name).get_shape())
+
+    def read(self) -> np.ndarray:
+        return self.file.get_tensor(self.stored_name)
+
+
+def _open(folder: Path, stack: contextlib.ExitStack) -> dict[str, _Tensor]:
+    """By the names that they have in a model for text alone."""
+    tensors = {}
+    for path in hub.weight_files(folder):
+        try:
+            file = stack.enter_context(safetensors.safe_open(path, "numpy"))
+        except (safetensors.SafetensorError, OSError) as error:
+            raise ValueError(f"{path} cannot be read ({error}). Download it again.") from None
+        for name in file.keys():  # noqa: SIM118
+            if not _UNUSED.search(name):
+                tensors[name.replace("language_model.", "", 1)] = _Tensor(file, name)
+    return tensors
+
+
+def _without_a_tied_head(tensors: dict[str, _Tensor]) -> dict[str, _Tensor]:
+    """It may be stored alone, or twice."""
+    tensors = dict(tensors)
+    head = tensors.pop(HEAD, None)
+    if head and not np.array_equal(tensors.setdefault(EMBED, head).read(), head.read()):
+        raise ValueError(
+            f"The model's config.json has tie_word_embeddings, but its {HEAD} differs from its "
+            f"{EMBED}. Set that key to false."
+        )
+    return tensors
+
+
+def _check(tensors: dict[str, _Tensor], model: Architecture) -> None:
+    wanted = {_OUTSIDE[k]: x.shape for k, x in network.shapes(model).items() if k in _OUTSIDE}
+    for names, outputs, inputs in _stacks(model):
+        wanted |= dict.fromkeys(names, (sum(outputs.values()), *inputs))
+    stored = {name: tensor.shape for name, tensor in tensors.items()}
+    for name in wanted | stored:
+        if wanted.get(name) != stored.get(name):
+            raise ValueError(
+                f"The tensor {name} is {stored.get(name, 'absent')} in the model's files, and "
+                f"{wanted.get(name, 'absent')} by its config.json. Give files that belong together."
+            )
+
+
+def _placed(value: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Each process fills its own shards."""
+    if like.sharding is None:
+        return jnp.asarray(value, jnp.float32)
+    return jax.make_array_from_callback(
+        like.shape, like.sharding, lambda index: np.array(value[index], np.float32)
+    )
+
+
+def read(folder: Path, model: Architecture, shapes: Params) -> Params:
+    """In float32, and sharded as `shapes` are."""
+    with contextlib.ExitStack() as files:
+        tensors = _open(folder, files)
+        if model.is_tied:
+            tensors = _without_a_tied_head(tensors)
+        _check(tensors, model)
+        params: Params = {"layers": {}}
+        for name in shapes.keys() & _OUTSIDE:
+            params[name] = _placed(tensors[_OUTSIDE[name]].read(), shapes[name])
+        for names, outputs, _ in _stacks(model):
+            stack = np.stack([tensors[name].read().T for name in names])
+            parts = np.split(stack, np.cumsum(list(outputs.values()))[:-1], axis=-1)
+            for name, part in zip(outputs, parts, strict=True):
+                params["layers"][name] = _placed(part, shapes["layers"][name])
+        return params
+
+
+def draw(model: Architecture, shapes: Params) -> Params:
+    """The first weights of a run from scratch. They are rounded, which halves their upload."""
+    random = np.random.default_rng(0)
+
+    def leaf(path: jax.tree_util.KeyPath, like: jax.ShapeDtypeStruct) -> jax.Array:
+        name = path[-1].key
+        if name.endswith("norm"):
+            return _placed(np.full(like.shape, 1 - model.family.norm_offset), like)
+        if name.endswith("bias"):
+            return _placed(np.zeros(like.shape), like)
+        value = random.standard_normal(like.shape, np.float32)
+        value *= model.first_spread
+        return _placed(value.astype(jnp.bfloat16), like)
+
+    return jax.tree.map_with_path(leaf, shapes)
+
+
+def zeros(shapes: Params) -> Params:
+    """For a site whose first `sync` brings the weights."""
+    return jax.tree.map(lambda x: _placed(np.broadcast_to(np.float32(0), x.shape), x), shapes)
+
+
+def write(out: Path, params: Params, files: dict[str, bytes], dtype: str) -> None:
+    """A folder that transformers loads. It appears whole, or not at all."""
+    config = json.loads(files["config.json"])
+    if config["model_type"] in architecture.WITH_IMAGES:
+        config = architecture.text_config(files["config.json"]).to_dict()
+    config |= {"dtype": dtype, "torch_dtype": dtype}
+    stacks = _stacks(architecture.read(files["config.json"]))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
+        folder = Path(scratch, "model")
+        folder.mkdir()
+        hub.write_small_files(
+            folder, files | {"config.json": json.dumps(config, indent=2).encode()}
+        )
+        weight_map: dict[str, str] = {}
+
+        def save(number: int, tensors: dict[str, np.ndarray]) -> None:
+            path = folder / f"model-{number:05}-of-{len(stacks) + 1:05}.safetensors"
+            cast = {name: np.ascontiguousarray(x, jnp.dtype(dtype)) for name, x in tensors.items()}
+            try:
+                safetensors.numpy.save_file(cast, path, metadata={"format": "pt"})
+            except safetensors.SafetensorError as error:
+                raise OSError(f"{out} was not written: {error}. Check the disk's room.") from None
+            shutil.copymode(folder / "config.json", path)  # Or only its owner could read it.
+            weight_map.update(dict.fromkeys(tensors, path.name))
+
+        save(1, {_OUTSIDE[name]: params[name] for name in params if name in _OUTSIDE})
+        for number, (names, outputs, _) in enumerate(stacks, start=2):
+            stack = np.concatenate([params["layers"][name] for name in outputs], axis=-1)
+            save(number, {name: x.T for name, x in zip(names, stack, strict=True)})
+        size = jnp.dtype(dtype).itemsize * sum(x.size for x in jax.tree.leaves(params))
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        (folder / hub.INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+        folder.replace(out)

@@ -1,1 +1,0 @@
-"""The parts of the examples that read, train and write Hugging Face models."""
