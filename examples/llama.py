@@ -12,29 +12,43 @@ import jax
 import numpy as np
 import tokenizers
 from flax import nnx
-from hf import config, hub, model, weights
+
+from demo_optax import nn
+from demo_optax.trainer.model import architecture, hub, network, weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+_FAMILIES = [architecture.FAMILIES[name] for name in ("llama", "qwen2", "qwen3")]
+
+
+def stack(given: architecture.Architecture, **options: Any) -> nn.Llama:
+    """The layers, with shapes in place of their weights."""
+    frequencies = given.frequencies[0]
+    if given.family not in _FAMILIES or given.windows or set(given.frequencies) != {frequencies}:
+        raise ValueError("nn.Llama has only Llama's and Qwen's layers. Give such a --model.")
+    sizes = (given.width, given.mlp_width, given.heads, given.layers)
+    options |= {"num_kv_heads": given.kv_heads, "head_size": given.head_size}
+    options |= {"qkv_bias": given.family.qkv_bias, "qk_norm": bool(given.family.qk_norm)}
+    options |= {"rope_theta": 1.0, "rope_scales": frequencies, "norm_eps": given.norm_eps}
+    return nnx.eval_shape(lambda: nn.Llama(*sizes, axis_name="tp", rngs=nnx.Rngs(0), **options))
 
 
 class LanguageModel(nnx.Module):
     """The weights in `folder`, sharded over the mesh axis "tp". `options` go to `nn.Llama`."""
 
     def __init__(self, folder: Path, **options: Any) -> None:
-        given = config.read((folder / "config.json").read_bytes())
-        self.stack, shapes = model.stack(given, **options), model.shapes(given)
+        given = architecture.read((folder / "config.json").read_bytes())
+        self.stack = stack(given, **options)
+        shapes = network.shapes(given)
         for name, shape in shapes["layers"].items():
             spec = jax.P(*getattr(self.stack, name).out_sharding)
             shapes["layers"][name] = shape.update(
                 sharding=jax.NamedSharding(jax.sharding.get_mesh(), spec)
             )
-        params = weights.read(folder, shapes)
+        params = weights.read(folder, given, shapes)
         nnx.update(self.stack, params["layers"])
         self.embedding = nnx.Param(params["embed"])
-        self.head = self.embedding if given.tied else nnx.Param(params["head"])
-        self.norm = nnx.RMSNorm(
-            len(params["norm"]), epsilon=given.stack["norm_eps"], rngs=nnx.Rngs(0)
-        )
+        self.head = self.embedding if given.is_tied else nnx.Param(params["head"])
+        self.norm = nnx.RMSNorm(given.width, epsilon=given.norm_eps, rngs=nnx.Rngs(0))
         self.norm.scale[...] = params["norm"]
 
     def __call__(self, tokens: jax.Array) -> jax.Array:

@@ -1,9 +1,11 @@
 """Checks each optimizer on this machine's first device, and times it on OLMo-300M's shapes.
 
-It also trains the largest Llama that the card holds on a site, beside AdamW.
+It also trains the largest Llama that the card holds on a site, beside AdamW. With torch,
+it times `demo-optax train` beside transformers.
 """
 
 import contextlib
+import importlib.util
 import io
 import sys
 import time
@@ -13,6 +15,7 @@ import jax
 
 from benchmarks import measure, shapes, updates
 from benchmarks.accelerator import checks, llama
+from benchmarks.trainer import speed
 
 TIMED = {"optax.adamw": updates.STOCK["optax.adamw"]} | updates.DEMO | updates.MUON | updates.ONEBIT
 # Each is meant to take at most so many times another's time on an H100.
@@ -45,7 +48,14 @@ def main() -> None:
     parser = measure.parser(__doc__, "accelerator")
     parser.add_argument("--tiny", action="store_true", help="only shows that the command works")
     args = parser.parse_args()
-    start, sites = time.monotonic(), llama.rows(args.tiny)
+    start = time.monotonic()
+    # These have processes of their own, so they come before this one takes the card.
+    trainer = []
+    if importlib.util.find_spec("torch"):
+        trainer = [speed.row(name) for name in (["tiny"] if args.tiny else ["6M", "135M"])]
+    else:
+        print("torch is not installed, so the trainer is not compared with transformers.")
+    sites = llama.rows(args.tiny)
     if jax.default_backend() == "cpu":
         print("There is no accelerator here, so the CPU is compared with itself.")
     width = 64 if args.tiny else 1024
@@ -60,6 +70,7 @@ def main() -> None:
     def save() -> None:
         targets = {"Targets for an H100": verdicts(tables["Update and apply"])}
         targets |= {"A site": sites, "A site's targets for an H100": llama.verdicts(sites)}
+        targets |= {"The trainer beside transformers": trainer}
         measure.record(args.out, tables | targets, seconds=time.monotonic() - start, tiny=args.tiny)
 
     for name in checks.OPTIMIZERS:

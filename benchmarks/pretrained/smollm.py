@@ -1,6 +1,6 @@
 """Trains all of SmolLM2-135M on text of a new kind, and measures it on that and on the old kind.
 
-AdamW runs in this process. "sites" runs examples/train_pretrained.py twice.
+AdamW runs in this process. "sites" runs `demo-optax train` twice.
 """
 
 import argparse
@@ -10,62 +10,73 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 import demo_optax as dx
 from benchmarks import measure
 from benchmarks.quality.optimizers import AXIS, CLIP
 from benchmarks.scaling import workload
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-sys.path.append(str(EXAMPLES))
-from hf import config, data, hub, machine, model, options, weights  # noqa: E402
+from demo_optax.trainer import machine, run
+from demo_optax.trainer.data import mixture, prepare
+from demo_optax.trainer.data.tokenizer import Tokenizer
+from demo_optax.trainer.model import architecture, hub, network, weights
 
 SITES = ("lima", "paris")
 
 
+def _stacked(rows: Iterable[network.Rows], *shape: int) -> network.Rows:
+    return jax.tree.map(lambda *x: np.reshape(x, (*shape, len(x[0]))), *rows)
+
+
 class Workload:
     def __init__(self, args: argparse.Namespace) -> None:
-        files, mesh = hub.small_files(args.model), model.fsdp_mesh()
-        given = config.read(files["config.json"])
+        files = hub.small_files(args.model)
+        mesh = network.fsdp_mesh()
         jax.set_mesh(mesh)
-        rows = {"context": args.context, "held_out": args.held_out, "end_token": given.end_token}
-        tokenizer = data.tokenizer_for(given, files["tokenizer.json"])
-        self.args, self.shapes = args, model.sharded_shapes(given, mesh)
+        self.args = args
+        self.model = architecture.read(files["config.json"])
+        self.shapes = network.sharded_shapes(self.model, mesh)
         self.new, self.old = (
-            data.Data([path], tokenizer, column="text", cache=args.cache, **rows)
+            prepare.in_the_cache([str(path)], Tokenizer(files), None, args.context, args.cache)
             for path in (args.new, args.old)
         )
-        self.network = model.Model(
-            given, "float32" if jax.default_backend() == "cpu" else "bfloat16"
-        )
+        dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+        self.network = network.Network(self.model, dtype, saves_memory=False)
 
     @functools.cached_property
     def first(self) -> Any:
-        return weights.read(hub.with_weights(self.args.model), self.shapes)
+        return weights.read(hub.with_weights(self.args.model), self.model, self.shapes)
+
+    def loss(self, params: Any, rows: network.Rows) -> jax.Array:
+        return self.network.losses(params, rows).sum() / network.tokens_with_a_loss(rows)
 
     def losses(self, params: Any) -> measure.Row:
-        texts = {"new text": self.new, "old text": self.old}
-        return {
-            name: round(self.network.mean_loss(params, x.held_out, self.args.rows), 4)
-            for name, x in texts.items()
-        }
+        found = {}
+        for name, corpus in {"new text": self.new, "old text": self.old}.items():
+            rows = [corpus.held_out_row(i) for i in corpus.held_out_places(self.args.held_out)]
+            losses = jax.jit(self.network.losses)
+            total = sum(float(losses(params, _stacked([row], 1)).sum()) for row in rows)
+            found[name] = round(total / int(sum(map(network.tokens_with_a_loss, rows))), 4)
+        return found
 
     def with_adamw(self, trials: list[dict[str, float]]) -> Any:
         """On the batches of both sites."""
         steps = self.args.steps
-        batches = self.new.take(range(steps * len(SITES) * self.args.rows))
-        batches = batches.reshape(steps, 1, -1, self.args.context + 1)
+        rows = len(SITES) * self.args.rows
+        source = mixture.Source("new", self.new, weight=1.0)
+        batches = _stacked(map(source.row, range(steps * rows)), steps, 1, rows)
 
         def train(first: Any, batches: jax.Array, numbers: dict[str, Any]) -> Any:
             rate = workload.schedule(numbers["rate"], steps)
             adamw = optax.adamw(rate, numbers.get("b1", 0.9), 0.99, weight_decay=0.0)
             tx = optax.chain(dx.dense_mean(AXIS), CLIP, adamw)
-            return workload.fit(self.network.loss, tx, first, batches)
+            return workload.fit(self.loss, tx, first, batches)
 
         compiled = jax.jit(train).lower(self.first, batches, trials[0]).compile()
         yield {"variant": "before"} | self.losses(self.first)
@@ -90,7 +101,9 @@ class Workload:
         flags |= {"store": f"{folder}/store", "out": folder, "quorum": len(SITES), "grace": 120}
         command = [
             sys.executable,
-            EXAMPLES / "train_pretrained.py",
+            "-m",
+            "demo_optax",
+            "train",
             *(f"--{x}={y}" for x, y in flags.items()),
         ]
         sites = [
@@ -101,16 +114,16 @@ class Workload:
         print(*logs, sep="\n", file=sys.stderr)
         if any(site.returncode for site in sites):
             sys.exit("error: a site failed. Its messages are above.")
-        run, status = dx.sites.describe(flags["store"]), dx.sites.status(flags["store"])
+        status = dx.sites.status(flags["store"])
         found = self.losses(dx.sites.load(flags["store"], params=self.shapes))
-        plan = dx.plan(run.tx, self.shapes)
-        settings = {"embedding_gain": options.RUN["embedding_gain"]} | settings
+        plan = dx.plan(dx.sites.describe(flags["store"]).tx, self.shapes)
+        settings = {"embedding_gain": run.FOR_PRETRAINED_WEIGHTS["embedding_gain"]} | settings
         return {"variant": "sites", "settings": settings, **found} | {
             "tokens": status.tokens,
             "gradients, MB": plan.dense_upload * args.steps / 1e6,
             "payloads, MB": plan.upload * status.rounds / 1e6,
             "uploads, MB": [
-                float(re.findall(r"up (\S+) MB", x)[-1].replace(",", "")) for x in logs
+                float(re.findall(r"Uploaded (\S+) MB", x)[-1].replace(",", "")) for x in logs
             ],
             "peak GB": max(map(float, re.findall(r"peaked at (\S+) GB", "".join(logs))), default=0),
         }

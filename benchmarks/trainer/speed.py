@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import tokenizers
 
@@ -28,15 +29,15 @@ class Size(NamedTuple):
     layers: int
     heads: int
     kv_heads: int
-    micro_batch: int
     every: int = 16
     rounds: int = 4
+    starts_twice: bool = True
 
 
 SIZES = {
-    "tiny": Size(300, 16, 32, 1, 2, 2, micro_batch=16, every=2),
-    "6M": Size(4096, 256, 768, 6, 4, 4, micro_batch=16),
-    "135M": Size(49152, 576, 1536, 30, 9, 3, micro_batch=4, every=4, rounds=3),
+    "tiny": Size(300, 16, 32, 1, 2, 2, every=2),
+    "6M": Size(4096, 256, 768, 6, 4, 4),
+    "135M": Size(49152, 576, 1536, 30, 9, 3, every=4, rounds=3, starts_twice=False),
 }
 ROWS = 16
 CONTEXT = 256
@@ -77,28 +78,29 @@ def _ours(folder: Path, size: Size) -> float:
             super().show(name, figures)
             speeds.append(figures.tokens_a_second)
 
+    has_a_card = jax.default_backend() != "cpu"
     out = tempfile.mkdtemp(dir=folder)
     flags = {"store": f"{out}/store", "name": "a", "out": out, "cache": folder / "cache"}
     flags |= {"model": folder, "data": folder / "data.jsonl", "inner": "muon", "context": CONTEXT}
-    flags |= {"batch": ROWS, "micro-batch": size.micro_batch, "held-out": size.micro_batch}
-    flags |= {"every": size.every, "steps": size.every * size.rounds}
+    flags |= {"batch": ROWS, "micro-batch": ROWS if has_a_card else 4, "held-out": 8}
+    flags |= {"overlap": 0, "every": size.every, "steps": size.every * size.rounds}
     argv = [f"--{name}={value}" for name, value in flags.items()]
     commands.train(commands.parse("train", [*argv, "--from-scratch"]), Recorder())
     return statistics.median(speeds[1 : size.rounds - 1])
 
 
 def _theirs(folder: Path, size: Size) -> float:
-    """The median step's. It masks no documents, which favours it."""
+    """The median step's, at its best micro-batch. It masks no documents, which favours it."""
     torch = importlib.import_module("torch")
     transformers = importlib.import_module("transformers")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     config = transformers.AutoConfig.from_pretrained(folder, use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(config).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
-    times = []
-    for _ in range(1 + size.every):
+
+    def seconds_of_a_step(micro_batch: int) -> float:
         began = time.perf_counter()
-        for rows in torch.randint(300, (ROWS, CONTEXT), device=device).split(size.micro_batch):
+        for rows in torch.randint(300, (ROWS, CONTEXT), device=device).split(micro_batch):
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
                 loss = model(rows, labels=rows).loss
             loss.backward()
@@ -106,8 +108,13 @@ def _theirs(folder: Path, size: Size) -> float:
         optimizer.step()
         optimizer.zero_grad()
         norm.item()
-        times.append(time.perf_counter() - began)
-    return ROWS * CONTEXT / statistics.median(times[1:])
+        return time.perf_counter() - began
+
+    seconds_of_a_step(2)
+    choices = (ROWS,) if device == "cuda" else (2, 4, 8)
+    steps = range(max(1, size.every // 4))
+    times = [statistics.median(seconds_of_a_step(rows) for _ in steps) for rows in choices]
+    return ROWS * CONTEXT / min(times)
 
 
 TRAINERS = {"ours": _ours, "theirs": _theirs}
@@ -130,7 +137,9 @@ def row(name: str) -> measure.Row:
         write_inputs(folder, size)
         first_speed, first = _in_a_process("ours", folder, name)
         theirs, _ = _in_a_process("theirs", folder, name)
-        speed, second = _in_a_process("ours", folder, name)
+        speed, second = (
+            _in_a_process("ours", folder, name) if size.starts_twice else (first_speed, 0)
+        )
     ours = (first_speed + speed) / 2
     return {
         "weights": name,
@@ -138,7 +147,7 @@ def row(name: str) -> measure.Row:
         "transformers": theirs,
         "ratio": ours / theirs,
         "first start and end, s": first - tokens / first_speed,
-        "second, s": second - tokens / speed,
+        "second, s": second - tokens / speed if size.starts_twice else None,
     }
 
 

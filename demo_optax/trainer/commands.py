@@ -72,6 +72,7 @@ def train(given: TrainConfig, terminal: Terminal) -> None:
     else:
         machine.use_most_of_a_card(os.environ)
         machine.connect(config.hosts)
+        machine.reuse_freed_memory()
         has_ended = loop.train(config, terminal)
     if not has_ended:
         sys.exit("Ended by SIGTERM. Run it again to rejoin.")

@@ -1,6 +1,8 @@
 """This site's processes and devices, and how they should compute."""
 
+import ctypes
 import os
+import platform
 import re
 import resource
 import sys
@@ -15,6 +17,8 @@ from demo_optax.trainer.config import HostsConfig, SiteConfig, flag
 
 _FIRST_CARD_WITH_BFLOAT16 = 8.0
 _WIDEST_CUDNN_HEAD = 128
+# glibc's M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD: one heap, with blocks of up to 1 GB.
+_MALLOC = {-8: 1, -3: 2**30, -1: 2**31 - 1}
 
 
 def use_most_of_a_card(variables: MutableMapping[str, str]) -> None:
@@ -29,6 +33,13 @@ def keep_compiled_programs(site: SiteConfig) -> None:
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(site.cache.resolve() / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def reuse_freed_memory() -> None:
+    """On a CPU, each step's temporaries would be new pages, whose faults take a sixth of it."""
+    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+        for parameter, value in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def connect(hosts: HostsConfig) -> None:

@@ -20,6 +20,8 @@ _TRAINERS_BYTES = 8
 # no more than this share of what is left.
 _ROOM_FOR_KL_SHAMPOO = 0.25
 _ROOM_FOR_ACTIVATIONS = 0.4
+# Unrolling saves a fifth of a CPU's step, and takes most of a second to compile for each layer.
+_MOST_UNROLLED_LAYERS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +96,8 @@ def for_a_site(config: TrainConfig, run: Run, inner: str | None) -> SitePlan:
         )
     activations = _activation_bytes(net, site.micro_batch, run.record.context)
     is_tight = activations > _ROOM_FOR_ACTIVATIONS * (memory - peak)
-    net = dataclasses.replace(net, saves_memory=is_tight)
+    is_short = jax.default_backend() == "cpu" and model.layers <= _MOST_UNROLLED_LAYERS
+    net = dataclasses.replace(net, saves_memory=is_tight, unrolls=is_short and not is_tight)
     return SitePlan(inner, recipe, net, shapes, batch, at_once, traffic, peak, memory)
 
 

@@ -84,9 +84,10 @@ class Run:
         return architecture.read(self.files["config.json"])
 
     def recipe(self, inner: str) -> optax.GradientTransformation:
-        """The rate rises over a twentieth of the steps, and then falls on a line to 0."""
-        if self.store is not None:
-            return dx.sites.describe(self.store, inner=inner).tx
+        """The rate rises over a twentieth of the steps, and then falls on a line to 0.
+
+        What this leaves out, a site takes from the run that it joins.
+        """
         record = self.record
         steps = record.steps or 1
         rising = steps // 20

@@ -1,9 +1,11 @@
 """Saves a tiny model of each family, and its logits: python -m tests.pretrained.record_families
 
-It needs torch and transformers, which the tests of these models do not.
+It needs torch, which the tests of these models do not. A family that has a folder stays as it is.
 """
 
 import numpy as np
+import tokenizers
+import transformers
 
 from tests.launch import ROOT
 
@@ -14,6 +16,10 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 SIZES |= {"max_position_embeddings": 64, "eos_token_id": 0, "bos_token_id": 0}
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 50.0}
+GEMMA_3 = {"sliding_window": 5, "sliding_window_pattern": 2, "query_pre_attn_scalar": 3}
+GEMMA_3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 20.0}
+LONG_ROPE = {"original_max_position_embeddings": 32, "partial_rotary_factor": 0.75}
+LONG_ROPE["rope_scaling"] = {"type": "longrope", "short_factor": [1, 2, 3], "long_factor": [9] * 3}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA_3},
     "qwen2": {
@@ -21,13 +27,22 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0},
     },
     "qwen3": {"rms_norm_eps": 0.01},
+    "mistral": {"sliding_window": 5},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
+    "olmo2": {},
+    "gemma3_text": GEMMA_3,
+    "phi3": {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "sliding_window": 7,
+        "pad_token_id": None,
+        **LONG_ROPE,
+    },
 }
 
 
 def main():
-    import tokenizers  # noqa: PLC0415
     import torch  # noqa: PLC0415
-    import transformers  # noqa: PLC0415
 
     torch.manual_seed(0)
     tokenizer = tokenizers.ByteLevelBPETokenizer()
@@ -36,7 +51,9 @@ def main():
         tokenizer_object=tokenizer._tokenizer, eos_token="<|endoftext|>"
     )
     for family, own in FAMILIES.items():
-        config = transformers.AutoConfig.for_model(family, **SIZES, **own)
+        if (FOLDER / family).exists():
+            continue
+        config = transformers.AutoConfig.for_model(family, **SIZES | own)
         model = transformers.AutoModelForCausalLM.from_config(config)
         with torch.no_grad():
             for name, weight in model.named_parameters():

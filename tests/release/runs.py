@@ -16,13 +16,12 @@ from unittest import mock
 import jax
 import numpy as np
 import optax
-import train_pretrained
-from hf import options
 
 import demo_optax as dx
 from tests.helpers import Loop, at, make_mesh, random_tree, save
 from tests.launch import ROOT
 from tests.sites.helpers import PARAMS, SHAPES, rate, stepper, together
+from tests.trainer.helpers import command
 
 # The sites stop one step into a round, while the round before is on its way.
 SITES_STOP, SITES_END = 45, 64
@@ -82,8 +81,7 @@ TRAINER_FLAGS += ["--learning-rate", 0.02]
 
 def run_trainer(folder, cache):
     places = ["--store", folder / "store", "--out", folder / "out", "--cache", cache]
-    with jax.set_mesh(None):
-        train_pretrained.train(options.parse(list(map(str, places + TRAINER_FLAGS))))
+    command("train", *places, *TRAINER_FLAGS)
 
 
 def flat_weights(store):

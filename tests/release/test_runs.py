@@ -6,9 +6,9 @@ import chex
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from hf import options
 
 import demo_optax as dx
+from demo_optax.trainer import run
 from tests.helpers import at, restore_migrated, restore_on_host
 from tests.launch import ROOT
 from tests.release import runs
@@ -57,8 +57,8 @@ def test_a_site_names_the_migration_that_an_old_state_needs(tmp_path):
 @pytest.mark.long
 @pytest.mark.usefixtures("other_defaults")
 def test_the_trainer_resumes_from_its_store_and_its_folder(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(options.RUN, "top_k", 9)
-    monkeypatch.setitem(options.RUN, "embedding_gain", 1.0)
+    monkeypatch.setitem(run.DEFAULTS, "top_k", 9)
+    monkeypatch.setitem(run.FOR_PRETRAINED_WEIGHTS, "embedding_gain", 1.0)
     unpack("trainer", tmp_path)
     stopped, end = weights(tmp_path / "loaded.npz"), weights(tmp_path / "end.npz")
     chex.assert_trees_all_close(runs.flat_weights(tmp_path / "store"), stopped, atol=1e-5)

@@ -139,12 +139,14 @@ def _delimited(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _table(path: Path) -> Iterator[tuple[str, Any]]:
     with pyarrow.OSFile(str(path)) as file:
+        is_a_feather_file = file.read(6) == b"ARROW1"
+        file.seek(0)
         if _ending(path) == ".parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=_BYTES_AT_ONCE, pre_buffer=False)
             groups = map(table.metadata.row_group, range(table.num_row_groups))
             widest = max((x.total_byte_size / max(1, x.num_rows) for x in groups), default=1)
             batches = table.iter_batches(max(1, min(1024, int(_BYTES_AT_ONCE / max(1, widest)))))
-        elif file.read_at(6, 0) == b"ARROW1":
+        elif is_a_feather_file:
             whole = pyarrow.ipc.open_file(file)
             batches = map(whole.get_batch, range(whole.num_record_batches))
         else:

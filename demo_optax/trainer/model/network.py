@@ -16,8 +16,10 @@ import numpy as np
 import optax
 from jax import lax
 
-from demo_optax import nn
+import demo_optax as dx
+from demo_optax.trainer.model import kernels
 from demo_optax.trainer.model.architecture import Architecture
+from demo_optax.trainer.model.kernels import linear
 
 Params = dict[str, Any]
 Array = TypeVar("Array", np.ndarray, jax.Array)
@@ -105,12 +107,14 @@ class Network:
         dtype: That of the matmuls.
         attention: cuDNN's kernel stores no scores.
         saves_memory: Whether the backward pass computes the layers and the logits again.
+        unrolls: Whether each layer is compiled by itself, which spares the copies of a loop.
     """
 
     model: Architecture
     dtype: str = "float32"
     attention: Literal["xla", "cudnn"] = "xla"
     saves_memory: bool = True
+    unrolls: bool = False
 
     def _normed(self, x: jax.Array, scale: jax.Array) -> jax.Array:
         @_unsaved
@@ -125,17 +129,21 @@ class Network:
     def _rotated(self, x: jax.Array, frequencies: jax.Array) -> jax.Array:
         """Entry i of a head turns with entry i + pairs, as in Hugging Face's weights."""
         pairs = len(frequencies)
-        angles = jnp.outer(jnp.arange(x.shape[1], dtype=jnp.float32), frequencies)[None, :, None]
-        cos = self.model.rotary_gain * jnp.cos(angles)
-        sin = self.model.rotary_gain * jnp.sin(angles)
-        a, b, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1).astype(x.dtype)
+        angles = jnp.outer(jnp.arange(x.shape[1], dtype=jnp.float32), frequencies)
+        angles = angles[None, :, None, None]
+        gain = self.model.rotary_gain
+        signs = np.array([-gain, gain], np.float32).reshape(1, 1, 1, 2, 1)
+        cos, sin = kernels.stored((gain * jnp.cos(angles), signs * jnp.sin(angles)))
+        turning, rest = jnp.split(x, [2 * pairs], axis=-1)
+        halves = turning.reshape(*x.shape[:3], 2, pairs).astype(jnp.float32)
+        turned = halves * cos + jnp.flip(halves, axis=3) * sin
+        return jnp.concatenate([turned.reshape(turning.shape).astype(x.dtype), rest], axis=-1)
 
     def _attend(self, x: jax.Array, layer: Params, documents: jax.Array | None) -> jax.Array:
         model = self.model
 
         def heads(name: str) -> jax.Array:
-            y = x @ layer[name].astype(x.dtype)
+            y = linear(x, layer[name])
             if model.family.qkv_bias:
                 y += layer[f"{name}_bias"][None, None].astype(x.dtype)
             by_head = (*x.shape[:2], -1, model.head_size)
@@ -143,18 +151,21 @@ class Network:
                 y = self._normed(y.reshape(*x.shape[:2], -1, len(scale)), scale)
             return y.reshape(by_head)
 
-        # `causal_attention` divides by the root of a head's size.
+        # The attention divides by the root of a head's size.
         gain = model.attention_scale * math.sqrt(model.head_size)
         query = self._rotated(heads("query") * gain, layer["frequencies"])
         key = self._rotated(heads("key"), layer["frequencies"])
-        options = {"implementation": self.attention, "window": layer["window"]}
-        y = nn.causal_attention(query, key, heads("value"), documents, **options)
-        return y.reshape(*x.shape[:2], -1) @ layer["out"].astype(x.dtype)
+        inputs = (query, key, heads("value"), documents)
+        if self.attention == "cudnn":
+            y = dx.nn.causal_attention(*inputs, implementation="cudnn", window=layer["window"])
+        else:
+            y = kernels.attention(*inputs, layer["window"])
+        return linear(y.reshape(*x.shape[:2], -1), layer["out"])
 
     def _mlp(self, x: jax.Array, layer: Params) -> jax.Array:
         activation = jax.nn.gelu if self.model.has_gelu else jax.nn.silu
-        gate, up, down = (layer[name].astype(x.dtype) for name in ("gate", "up", "down"))
-        return _unsaved(lambda gate, up: activation(gate) * up)(x @ gate, x @ up) @ down
+        gated = _unsaved(lambda gate, up: activation(gate) * up)
+        return linear(gated(linear(x, layer["gate"]), linear(x, layer["up"])), layer["down"])
 
     def _layer(self, x: jax.Array, layer: Params, documents: jax.Array | None) -> jax.Array:
         def normed(name: str, x: jax.Array) -> jax.Array:
@@ -181,7 +192,12 @@ class Network:
         def step(x: jax.Array, layer: Params) -> tuple[jax.Array, None]:
             return self._layer(x, layer, documents), None
 
-        x, _ = lax.scan(_unsaved(step) if self.saves_memory else step, x.astype(self.dtype), layers)
+        x, _ = lax.scan(
+            _unsaved(step) if self.saves_memory else step,
+            x.astype(self.dtype),
+            layers,
+            unroll=self.unrolls,
+        )
         return self._normed(x, params["norm"])
 
     def _head(self, params: Params) -> jax.Array:

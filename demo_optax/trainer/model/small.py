@@ -1,4 +1,4 @@
-"""The model that needs no download: a Llama of a million weights, over bytes."""
+"""The model that needs no download: a Llama of half a million weights, over bytes."""
 
 import json
 
@@ -20,7 +20,7 @@ def files() -> dict[str, bytes]:
         "vocab_size": len(vocabulary),
         "hidden_size": 128,
         "intermediate_size": 384,
-        "num_hidden_layers": 4,
+        "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "max_position_embeddings": 2048,
         "bos_token_id": 0,

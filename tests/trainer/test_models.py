@@ -9,16 +9,20 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
+import transformers
 from flax import nnx
-from hf import config, data, hub, model, weights
 
+import demo_optax as dx
+from demo_optax.trainer.data.tokenizer import Tokenizer
+from demo_optax.trainer.model import architecture, hub, kernels, network, weights
+from demo_optax.trainer.model.network import Network, Rows
 from tests.helpers import assert_close, assert_equal, make_mesh
 from tests.pretrained.record_families import FAMILIES, FOLDER, TOKENS
 
 
 @pytest.fixture(autouse=True)
 def mesh():
-    with jax.set_mesh(mesh := make_mesh(fsdp=2, tp=1)):
+    with jax.set_mesh(mesh := network.fsdp_mesh(jax.devices()[:2])):
         yield mesh
 
 
@@ -30,15 +34,16 @@ def copy_of(family, tmp_path, **changes):
 
 
 def read(folder):
-    given = config.read((folder / "config.json").read_bytes())
-    return given, weights.read(folder, model.sharded_shapes(given, jax.sharding.get_mesh()))
+    given = architecture.read((folder / "config.json").read_bytes())
+    shapes = network.sharded_shapes(given, jax.sharding.get_mesh())
+    return given, weights.read(folder, given, shapes)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_logits_are_those_of_transformers_under_fsdp(family):
     given, params = read(FOLDER / family)
     assert params["layers"]["up"].addressable_data(0).shape == (2, 8, 24)
-    logits = jax.jit(model.Model(given).logits)(params, TOKENS)
+    logits = jax.jit(Network(given).logits)(params, TOKENS)
     assert_close(np.asarray(logits)[..., ::8], np.load(FOLDER / f"{family}.npy"), 2e-5)
 
 
@@ -53,19 +58,59 @@ def test_and_with_tensor_parallelism(family):
 @pytest.mark.long
 def test_the_loss_in_chunks_and_micro_batches_is_the_plain_one_and_holds_no_whole_logits():
     given, params = read(FOLDER / "qwen2")
-    network, rows = model.Model(given), np.random.default_rng(1).integers(272, size=(4, 20))
+    random = np.random.default_rng(1)
+    tokens = random.integers(272, size=(4, 20))
+    has_loss = random.random(tokens.shape) < np.array([[0.2], [0.4], [0.8], [1]])
 
     def plain(params):
-        logits = network.logits(params, rows[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean()
+        logits = Network(given).logits(params, tokens[:, :-1])
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
+        return losses.mean(where=has_loss[:, 1:])
 
     expected = jax.jit(jax.value_and_grad(plain))(params)
-    ours = jax.jit(network.loss_and_grads).lower(params, rows.reshape(2, 2, -1))
-    assert_close(ours.compile()(params, rows.reshape(2, 2, -1)), expected)
-    assert "x3x272x" in ours.as_text() and not any(
-        f"{x}x272x" in ours.as_text() for x in ("x19", "x21", "7x2x3")
+    rows = jax.tree.map(lambda x: x.reshape(2, 2, -1), Rows(tokens, 0 * tokens, has_loss))
+    lean = jax.jit(Network(given).loss_and_grads).lower(params, rows)
+    assert_close(lean.compile()(params, rows), expected)
+    text = lean.as_text()
+    assert "x3x272x" in text and not any(f"{x}x272x" in text for x in ("x19", "x21", "7x2x3"))
+    quick = Network(given, saves_memory=False, unrolls=True)
+    assert_close(jax.jit(quick.loss_and_grads)(params, rows), expected)
+
+
+def test_a_document_has_the_same_losses_whatever_comes_before_it():
+    given, params = read(FOLDER / "llama")
+    tokens = np.array([[*TOKENS[0, :9], *TOKENS[0, 9:]], [*TOKENS[1, :9], *TOKENS[0, 9:]]])
+    documents = np.tile(np.arange(24) >= 9, (2, 1)).astype(int)
+    losses = jax.jit(Network(given).losses)
+    masked = np.asarray(losses(params, Rows(tokens, documents, tokens >= 0)))[:, 9:]
+    unmasked = np.asarray(losses(params, Rows(tokens, 0 * documents, tokens >= 0)))[:, 9:]
+    assert np.array_equal(*masked) and np.abs(np.diff(unmasked, axis=0)).max() > 0.1
+
+
+def test_the_kernels_are_jaxs_attention_and_a_matmul_with_their_gradients():
+    random = np.random.default_rng(0)
+    query, key, value = (random.normal(size=(2, 150, n, 8)).astype("f") for n in (6, 2, 2))
+    documents = np.cumsum(random.random((2, 150)) < 0.02, axis=1)
+    kernel = random.normal(size=(8, 12)).astype("f")
+
+    def gradients(attention, linear):
+        def loss(query, key, value, kernel):
+            return jax.numpy.sin(
+                linear(linear(attention(query, key, value), kernel), kernel.T / 9)
+            ).sum()
+
+        return jax.jit(jax.grad(loss, range(4)))(query, key, value, kernel)
+
+    mask = documents[:, None, :, None] == documents[:, None, None, :]
+    options = {"mask": mask, "is_causal": True, "local_window_size": (69, 0)}
+    expected = gradients(lambda *x: jax.nn.dot_product_attention(*x, **options), jax.numpy.matmul)
+    assert_close(
+        gradients(lambda *x: kernels.attention(*x, documents, 70), kernels.linear), expected, 1e-3
     )
-    assert network.mean_loss(params, rows, 6) == pytest.approx(float(expected[0]), abs=1e-5)
+    public = gradients(
+        lambda *x: dx.nn.causal_attention(*x, documents, window=70), jax.numpy.matmul
+    )
+    assert_close(public, expected, 1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -75,7 +120,9 @@ def test_a_written_folder_has_the_tensors_that_were_read(family, tmp_path):
         return {name: np.float32(x) for file in files for name, x in file.items()}
 
     files = hub.small_files(str(FOLDER / family))
-    weights.write(tmp_path / "out", read(FOLDER / family)[1], files | {"../x": b""}, "float32")
+    files |= dict.fromkeys(("LICENSE.txt", "Notice", "USE_POLICY.md"), b"terms")
+    unsafe = dict.fromkeys(("../LICENSE", "LICENSE/../../x", "modeling.py", "LICENSE.py"), b"")
+    weights.write(tmp_path / "out", read(FOLDER / family)[1], files | unsafe, "float32")
     assert_equal(tensors(tmp_path / "out"), tensors(FOLDER / family))
     assert hub.small_files(str(tmp_path / "out")).keys() == files.keys()
     assert [x.name for x in tmp_path.iterdir()] == ["out"]
@@ -88,7 +135,7 @@ def test_older_and_newer_spellings_of_the_rotary_positions_agree():
     older = given | {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
     del older["rope_parameters"]
     for text in (json.dumps(older).encode(), json.dumps(given).encode("utf-8-sig")):
-        assert config.read(text) == config.read(json.dumps(given).encode())
+        assert architecture.read(text) == architecture.read(json.dumps(given).encode())
 
 
 @pytest.mark.parametrize(
@@ -98,15 +145,13 @@ def test_older_and_newer_spellings_of_the_rotary_positions_agree():
         ("hidden_act", "gelu"),
         ("attention_bias", True),
         ("mlp_bias", True),
-        ("use_sliding_window", True),
-        ("layer_types", ["sliding_attention"]),
-        ("partial_rotary_factor", 0.5),
+        ("final_logit_softcapping", 30.0),
         ("quantization_config", {"bits": 4}),
         ("rope_scaling", {"type": "yarn", "factor": 4}),
     ],
 )
 def test_a_key_that_is_not_served_is_refused_by_name(key, value, tmp_path):
-    with pytest.raises(ValueError, match=rf"config.json has {key}.*Give a plain Llama"):
+    with pytest.raises(ValueError, match=rf"config.json has {key[:4]}.*Give another --model"):
         read(copy_of("llama", tmp_path, **{key: value}))
 
 
@@ -161,6 +206,38 @@ def test_a_tied_head_may_be_stored_alone_or_twice_and_any_other_tensor_is_named(
 
 @pytest.mark.parametrize("vocabulary", [200, 32_000])
 def test_another_models_tokenizer_is_refused(vocabulary, tmp_path):
-    files = hub.small_files(str(copy_of("llama", tmp_path, vocab_size=vocabulary)))
     with pytest.raises(ValueError, match=f"has 264 tokens, and the model {vocabulary:,}"):
-        data.tokenizer_for(config.read(files["config.json"]), files["tokenizer.json"])
+        Tokenizer(hub.small_files(str(FOLDER / "llama"))).check_size(vocabulary)
+
+
+def test_a_model_with_images_is_read_and_written_as_its_language_model(tmp_path):
+    folder = copy_of("gemma3_text", tmp_path)
+    given, params = read(folder)
+    text_config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "gemma3", "text_config": text_config})
+    )
+    tensors = {"vision_tower.weight": np.zeros(1)}
+    for path in hub.weight_files(folder):
+        tensors |= {f"language_model.{k}": x for k, x in safetensors.numpy.load_file(path).items()}
+    safetensors.numpy.save_file(tensors, folder / hub.WEIGHTS)
+    weights.write(tmp_path / "out", read(folder)[1], hub.small_files(str(folder)), "float32")
+    assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "gemma3_text"
+    assert read(tmp_path / "out")[0] == given
+    assert_equal(read(tmp_path / "out")[1], params)
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_gives_the_same_logits_for_an_export(family, tmp_path):
+    torch = pytest.importorskip("torch")
+    given = read(FOLDER / family)[0]
+    params = weights.draw(given, network.sharded_shapes(given, jax.sharding.get_mesh()))
+    params = optax.tree.add(params, read(FOLDER / family)[1])
+    weights.write(tmp_path / "out", params, hub.small_files(str(FOLDER / family)), "float32")
+    theirs, news = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert not any(news.values())
+    logits = theirs(torch.tensor(TOKENS)).logits.detach().numpy()
+    assert np.abs(logits - jax.jit(Network(given).logits)(params, TOKENS)).max() < 1e-3

@@ -1,23 +1,24 @@
 """The trainer's step as a card would take it: run on CPU devices, and compiled for cards."""
 
-import argparse
 import types
 
 import jax
 import numpy as np
 import optax
 import pytest
-from hf import config, machine, model, options, run, weights
 
 import demo_optax as dx
 from benchmarks import h100, shapes
+from demo_optax.trainer import config, machine, run
+from demo_optax.trainer.model import architecture, network, weights
 from tests.pretrained.record_families import FOLDER
 from tests.support import cudnn
 
-MODEL = FOLDER / "qwen3"
-CONFIG = config.read((MODEL / "config.json").read_bytes())
-NO_FLAGS = argparse.Namespace(dtype=None, attention=None)
-ROWS = np.random.default_rng(0).integers(CONFIG.vocabulary, size=(1, 8, 17), dtype="int32")
+MODEL = FOLDER / "gemma3_text"
+CONFIG = architecture.read((MODEL / "config.json").read_bytes())
+NO_FLAGS = config.SiteConfig()
+TOKENS = np.random.default_rng(0).integers(CONFIG.vocabulary, size=(1, 8, 17), dtype="int32")
+ROWS = network.Rows(TOKENS, np.cumsum(TOKENS < 50, axis=-1, dtype="int32"), TOKENS >= 50)
 
 
 def card(kind, capability, platform="gpu"):
@@ -49,7 +50,7 @@ def test_each_device_gets_what_it_can_run(device, head_size, dtype, attention):
 @pytest.mark.parametrize("flag, value", [("dtype", "bfloat16"), ("attention", "cudnn")])
 def test_a_flag_that_the_card_cannot_follow_is_refused(flag, value):
     with pytest.raises(ValueError, match=f"Leave --{flag} out"):
-        machine.arithmetic(argparse.Namespace(**vars(NO_FLAGS) | {flag: value}), 64, T4)
+        machine.arithmetic(config.SiteConfig(**{flag: value}), 64, T4)
 
 
 @pytest.mark.parametrize("name", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
@@ -61,14 +62,15 @@ def test_the_users_share_of_a_card_holds(name):
 
 
 def join(folder):
-    recipe = run.Run({}, options.RUN | {"steps": 10, "overlap": 4, "learning_rate": 0.01}).recipe()
+    flags = {"model": str(MODEL), "steps": 10, "learning_rate": 0.01, "context": 16}
+    recipe = run.find(config.TrainConfig().with_flags(**flags)).recipe("muon")
     return dx.sites.join(folder, recipe, name="a", donate=True)
 
 
 def step_on(device, site):
-    arithmetic = machine.arithmetic(NO_FLAGS, CONFIG.stack["head_size"], device)
+    arithmetic = machine.arithmetic(NO_FLAGS, CONFIG.head_size, device)
     tx = optax.chain(optax.clip_by_global_norm(1.0), site.tx)
-    return tx, model.training_step(model.Model(CONFIG, **arithmetic), tx)
+    return tx, network.training_step(network.Network(CONFIG, **arithmetic), tx)
 
 
 @pytest.mark.long
@@ -77,18 +79,18 @@ def test_the_step_with_cudnns_attention_learns_as_the_plain_one_does(devices, tm
     def losses(device):
         with join(tmp_path / device.device_kind) as site:
             tx, step = step_on(device, site)
-            params = weights.read(MODEL, model.sharded_shapes(CONFIG, mesh))
+            params = weights.read(MODEL, CONFIG, network.sharded_shapes(CONFIG, mesh))
             params, state = site.sync(params, tx.init(params))
             rows = jax.device_put(ROWS, jax.P(None, "fsdp"))
             has_cudnn = "dot_product_attention_fwd" in str(step.trace(params, state, rows).jaxpr)
             assert has_cudnn == (device is H100)
             found = []
             for _ in range(3):
-                params, state, loss = step(params, state, rows)
+                params, state, loss, _ = step(params, state, rows)
                 found.append(float(loss))
             return found
 
-    mesh = model.fsdp_mesh(jax.devices()[:devices])
+    mesh = network.fsdp_mesh(jax.devices()[:devices])
     with jax.set_mesh(mesh), cudnn.installed():
         with_cudnn, plain = losses(H100), losses(T4)
     assert plain[-1] < plain[0] - 0.1
@@ -99,13 +101,13 @@ def test_the_step_with_cudnns_attention_learns_as_the_plain_one_does(devices, tm
 @pytest.mark.parametrize("devices", [1, 2, 8])
 @pytest.mark.parametrize("name, device", [("h100", H100), ("t4", T4)], ids=["h100", "t4"])
 def test_the_step_compiles_for_a_card(name, device, devices, tmp_path):
-    mesh = h100.mesh(name, hosts=1, fsdp=devices, tp=1)
+    mesh = h100.mesh(name, hosts=1, fsdp=devices)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), cudnn.installed():
-        params = model.sharded_shapes(CONFIG, mesh)
+        params = network.sharded_shapes(CONFIG, mesh)
         with join(tmp_path) as site:
             tx, step = step_on(device, site)
             state = shapes.on_mesh(jax.eval_shape(tx.init, params), mesh, jax.P())
-            rows = jax.ShapeDtypeStruct(ROWS.shape, ROWS.dtype)
+            rows = jax.eval_shape(lambda: ROWS)
             rows = shapes.on_mesh(rows, mesh, jax.P(None, "fsdp"))
             text = h100.compile_jitted(step, params, state, rows).as_text()
     assert ("__cudnn$fmha" in text) == (device is H100)
