@@ -34,6 +34,7 @@ nav:
   - docs/existing_loop.md
   - docs/sites.md
   - docs/pretrained.md
+  - docs/data.md
   - docs/trainers.md
   - docs/steering.md
   - docs/stores.md

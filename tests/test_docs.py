@@ -1,6 +1,7 @@
 """The docs' code blocks, the notebooks, the Linen example and the benchmark commands all run."""
 
 import dataclasses
+import functools
 import inspect
 import json
 import os
@@ -15,21 +16,23 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from hf import options
 from lm import options as lm_options
 
 import demo_optax as dx
 from benchmarks import pages
 from benchmarks.quality import experiments, traffic
 from demo_optax.sites import __main__ as sites_command
+from demo_optax.trainer import commands
 from tests.launch import ROOT, environment
 
 PAGES = [*pages.PAGES, ROOT / "CONTRIBUTING.md"]
 RELEASED_PAGES = sorted(ROOT.glob("tests/data/releases/*/docs/*.md"))
 PARSERS = {
-    "python examples/train_pretrained.py": options.parse,
+    "python .*train_pretrained.py|demo-optax (train|plan)": functools.partial(
+        commands.parse, "train"
+    ),
     "python examples/train_sites.py": lm_options.parse_for_sites,
-    "python -m demo_optax.sites": sites_command._parser().parse_args,
+    "python -m demo_optax.sites|demo-optax(?= status| amend)": sites_command._parser().parse_args,
 }
 slow = pytest.mark.slow
 
@@ -98,7 +101,7 @@ def test_the_readmes_figures_are_the_records():
 
 def test_the_guides_warnings_are_the_codes():
     guide = ROOT / "docs/guide.md"
-    files = [*ROOT.glob("demo_optax/**/*.py"), *ROOT.glob("examples/hf/*.py")]
+    files = ROOT.glob("demo_optax/**/*.py")
     source = re.sub(r'"\s+f?"', "", "".join(path.read_text(encoding="utf-8") for path in files))
     table = guide.read_text(encoding="utf-8").split("## When a warning appears")[1]
     messages = re.findall(r"(?m)^\| `(.*?)`", table)
@@ -180,8 +183,8 @@ def test_the_code_of_a_released_manual_still_runs(page, tmp_path):
 @pytest.mark.parametrize("manual", [PAGES, RELEASED_PAGES], ids=["today's", "released"])
 def test_the_commands_of_every_manual_parse(manual, start):
     code = "".join("".join(blocks(page, "text") + blocks(page, "sh")) for page in manual)
-    commands = [line.split("&& ")[-1] for line in code.replace("\\\n", "").splitlines()]
-    flags = [command.removeprefix(start) for command in commands if command.startswith(start)]
+    lines = [line.split("&& ")[-1] for line in code.replace("\\\n", "").splitlines()]
+    flags = [line[found.end() :] for line in lines if (found := re.match(start, line))]
     assert len([PARSERS[start](shlex.split(line, comments=True)) for line in flags]) >= 3
 
 

@@ -74,18 +74,56 @@ def test_local_demo_matches_the_reference(overlap, top_k, outer_momentum, embedd
 
 
 @pytest.mark.parametrize(
-    "every, late, momentum, gain",
+    "every, more, momentum, whole_step",
     [
-        (16, {}, 0.5, 0.5),
+        (16, {}, 0.05, 1),
         (2, {"delay": 1}, 0, 1),
         (16, {"delay": 1}, 0, 0.5),
         (16, {"overlap": 16}, 0, 0.5),
-        (16, {"overlap": 4}, 9 / 32, 23 / 32 * 13 / 16),
+        (16, {"overlap": 4}, 0.05 * 15 / 16, 13 / 16),
+        (16, {"top_k": 4096}, 0.75, 0.72),
     ],
 )
-def test_a_late_shared_step_stays_short(every, late, momentum, gain):
-    settings = dx.local_demo(0.1, every=every, **late).given_settings()
-    assert (settings.outer_momentum, settings.outer_gain) == (momentum, gain)
+def test_a_late_or_well_aimed_shared_step_stays_short(every, more, momentum, whole_step):
+    settings = dx.local_demo(0.1, every=every, **more).given_settings()
+    found = (settings.outer_momentum, settings.outer_gain / (1 - momentum))
+    assert found == pytest.approx((momentum, whole_step))
+
+
+@pytest.mark.parametrize(
+    "rows, settings",
+    [
+        (1008, {}),
+        pytest.param(96, {"top_k": 168, "overlap": 2}, marks=pytest.mark.long),
+        pytest.param(96, {"top_k": 4096, "inner": "kl_shampoo"}, marks=pytest.mark.long),
+    ],
+)
+def test_an_embeddings_rows_with_no_gradient_stay_still(rows, settings):
+    params = random_tree({"embed": (rows, 64)})
+    used = np.arange(rows) % (rows // 8) == 5
+    grads = random_tree({"embed": (rows, 64)}, 12, 3, seed=1)["embed"] * used[:, None]
+    tx = dx.local_demo(0.01, axis_name="dp", **settings)
+
+    def worker(grads):
+        def step(carry, grad):
+            updates, state = tx.update({"embed": grad}, carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        return jax.lax.scan(step, (params, tx.init(params)), grads)[0][0]["embed"]
+
+    moved = jax.jit(jax.vmap(worker, 1, axis_name="dp"))(grads)[0] - params["embed"]
+    # Nor do the used rows take the unused ones' share of a step.
+    assert not moved[~used].any() and 0.001 < reference.rms(moved[used]) < 0.06
+
+
+def test_a_round_is_sized_by_the_rates_of_its_own_steps():
+    def distance_moved(schedule):
+        tx = dx.local_demo(schedule, every=4, overlap=4, axis_name="dp")
+        history, _ = run(tx, {"w": PARAMS["w"]}, {"w": TARGETS["w"]})
+        return np.linalg.norm(history["w"][7] - PARAMS["w"])
+
+    falling = optax.linear_schedule(0.08, 0.0, 4)
+    assert distance_moved(falling) == pytest.approx(distance_moved(0.05), rel=1e-3)
 
 
 @pytest.mark.parametrize(

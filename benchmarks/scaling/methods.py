@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import optax
 
 import demo_optax as dx
@@ -52,22 +53,35 @@ def _sparse_loco(
 
 _ADAMW = {"rate": 0.0032, "weight_decay": 0.07, "b1": 0.77, "b2": 0.992}
 _MUON = {"rate": 0.011, "weight_decay": 0.077, "beta": 0.91}
+_DENSE_KL_SHAMPOO = {"rate": 0.003, "weight_decay": 0.1, "momentum": 0.85}
 _DILOCO = {"rate": 0.0031, "weight_decay": 0.11, "b1": 0.84}
 _DILOCO |= {"outer_rate": 0.83, "outer_momentum": 0.68}
 _SPARSE_LOCO = {"rate": 0.0046, "weight_decay": 0.059, "b1": 0.8, "outer_rate": 1.27, "decay": 0.84}
-# The gain is not searched, since the rate and the look-ahead together can stand in for it.
-_DEFAULTS = {"rate": 0.007, "weight_decay": 0.05, "momentum": 0.7, "outer_momentum": 0.35}
-_DEFAULTS |= {"lookahead": 0.35, "decay": 0.9875}
-_LONG_RUN = {"rate": 0.011, "weight_decay": 0.02, "momentum": 0.85, "outer_momentum": 0.05}
-_LONG_RUN |= {"lookahead": 0.2, "decay": 0.992}
-_FEW_BYTES = _LONG_RUN | {"rate": 0.0095, "outer_momentum": 0.02}
-_FEW_BYTES |= {"lookahead": 0.25, "decay": 0.9967}
-_MANY = _LONG_RUN | {"rate": 0.012, "outer_momentum": 0.08, "lookahead": 0.18, "decay": 0.989}
+# Ours keep their defaults for all other numbers.
+_WITH_MUON = {"rate": 0.011, "weight_decay": 0.023}
+_WITH_KL_SHAMPOO = {"rate": 0.008, "weight_decay": 0.032}
+_RARE = {"every": 16, "top_k": 168, "overlap": 4}
+_KL_SHAMPOO = _RARE | {"inner": "kl_shampoo"}
 
 
-def _ours(every: int, top_k: int, guess: Numbers, workers: int = 4, overlap: int = 4) -> Method:
-    fixed = {"every": every, "top_k": top_k, "overlap": overlap, "fast_muon": True}
-    return Method(functools.partial(compressed, dx.local_demo), guess, fixed, workers)
+def _ours(fixed: Numbers, guess: Numbers, workers: int = 4) -> Method:
+    make = functools.partial(compressed, dx.local_demo)
+    return Method(make, guess, fixed | {"fast_muon": True}, workers)
+
+
+def _dense_kl_shampoo(rate: Any, *, weight_decay: Any, momentum: Any) -> Transformation:
+    """`local_demo`'s inner rule as a whole optimizer, with no rounds and no compression."""
+    ours = dx.local_demo(1.0, momentum=momentum, inner="kl_shampoo")
+
+    def update(grads: Any, state: Any, params: Any) -> Any:
+        steps, state = ours.recipe(params).inner.update(grads, state, params, run_step=0)
+        return optax.tree.scale(-1, steps), state
+
+    return optax.chain(
+        Transformation(lambda params: ours.recipe(params).inner.init(params), update),
+        optax.add_decayed_weights(weight_decay, lambda x: jax.tree.map(lambda y: y.ndim > 1, x)),
+        optax.scale_by_learning_rate(rate),
+    )
 
 
 METHODS = {
@@ -75,9 +89,14 @@ METHODS = {
     "Muon": Method(functools.partial(dense, MUON), _MUON, workers=1),
     "DiLoCo": Method(_diloco, _DILOCO, {"every": 32}),
     "SparseLoCo": Method(_sparse_loco, _SPARSE_LOCO, {"every": 16, "top_k": 72}),
-    "local_demo 16/168": _ours(16, 168, _LONG_RUN),
-    "local_demo 16/168, near its defaults": _ours(16, 168, _DEFAULTS),
-    "local_demo 16/168, 16 workers": _ours(16, 168, _LONG_RUN, workers=16),
-    "local_demo 4/256, 16 workers": _ours(4, 256, _MANY, workers=16, overlap=1),
-    "local_demo 44/32": _ours(44, 32, _FEW_BYTES),
+    "KL-Shampoo": Method(functools.partial(dense, _dense_kl_shampoo), _DENSE_KL_SHAMPOO, workers=1),
+    "local_demo 4/32": _ours({"every": 4, "top_k": 32}, _WITH_MUON),
+    "local_demo 16/168": _ours(_RARE, _WITH_MUON),
+    "local_demo 16/168, KL-Shampoo": _ours(_KL_SHAMPOO, _WITH_KL_SHAMPOO),
+    "local_demo 16/168, 16 workers": _ours(_RARE, _WITH_MUON, workers=16),
+    "local_demo 16/168, KL-Shampoo, 16 workers": _ours(_KL_SHAMPOO, _WITH_KL_SHAMPOO, workers=16),
+    **{
+        f"local_demo 16/{top_k}": _ours(_RARE | {"top_k": top_k}, _WITH_MUON)
+        for top_k in (32, 512, 1024, 2048, 4096)
+    },
 }

@@ -232,14 +232,18 @@ def inverse_root(x: jax.Array, condition: float) -> jax.Array:
     identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
     norm = jnp.linalg.norm(x, axis=(-2, -1), keepdims=True)
 
+    def factor(scale: Scalar, product: jax.Array) -> jax.Array:
+        return scale * (3 * identity - scale**2 * product) / 2
+
     def iterate(
         roots: tuple[jax.Array, jax.Array], scale: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], None]:
         root, inverse = roots
-        factor = scale * (3 * identity - scale**2 * matmul(inverse, root)) / 2
-        return (matmul(root, factor), matmul(factor, inverse)), None
+        own = factor(scale, matmul(inverse, root))
+        return (matmul(root, own), matmul(own, inverse)), None
 
-    # Under shard_map, both must vary over the same axes from the start.
-    start = (x / norm, identity + jnp.zeros_like(x))
-    (_, inverse), _ = lax.scan(iterate, start, _root_scales(condition))
-    return inverse * lax.rsqrt(norm)
+    # The inverse starts as the identity, and the last root is not needed, which saves matmuls.
+    first, *middle, last = _root_scales(condition)
+    inverse = factor(first, x / norm)
+    (root, inverse), _ = lax.scan(iterate, (matmul(x / norm, inverse), inverse), jnp.array(middle))
+    return matmul(factor(last, matmul(inverse, root)), inverse) * lax.rsqrt(norm)

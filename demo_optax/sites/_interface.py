@@ -109,7 +109,7 @@ class Learner(SharedCopy, Protocol):
     def write_outbox(self, payload: bytes) -> None:
         """Keeps a payload in the state, or only zeros if it does not fit."""
 
-    def set_rates(self, amended: float | None) -> None:
+    def set_rates(self, amended: float | None, top_k: int | None) -> None:
         """Sets the rates of this round's steps: the amended one, or else the schedule's."""
 
     def move_schedules(self) -> None:

@@ -67,6 +67,9 @@ class Terminal(Display):
             self._shown_at = time.monotonic()
             self.say(f"Step {latest.step:,}: {words}")
 
+    def wait_for_the_others(self) -> None:
+        """A site that has the terminal to itself starts alone."""
+
     def _move_the_bar(self, figures: Figures, words: str) -> None:
         if self._bar is None:
             layout = "{n_fmt}/{total_fmt} {bar} {remaining} left{postfix}"

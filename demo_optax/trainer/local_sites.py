@@ -66,7 +66,8 @@ def _messages(pipes: dict[Connection, str]) -> Iterator[tuple[str, str, object]]
         for pipe in multiprocessing.connection.wait(list(pipes)):
             assert isinstance(pipe, Connection)
             try:
-                yield pipes[pipe], *pipe.recv()
+                kind, content = pipe.recv()
+                yield pipes[pipe], kind, content
             except (EOFError, ConnectionError):
                 yield pipes.pop(pipe), "gone", None
 
@@ -104,7 +105,7 @@ def train(config: TrainConfig, terminal: Terminal) -> bool:
     """Returns whether the run has ended. Otherwise a signal has stopped the sites."""
     context = multiprocessing.get_context("spawn")
     pipes = {}
-    sites = []
+    sites: list[multiprocessing.process.BaseProcess] = []
 
     def stop(*_: object) -> None:
         for site in sites:

@@ -30,7 +30,7 @@ def use_most_of_a_card(variables: MutableMapping[str, str]) -> None:
 
 def keep_compiled_programs(site: SiteConfig) -> None:
     """So that a second start compiles nothing. A folder that the user has set stays."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(site.cache.resolve() / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 

@@ -69,7 +69,7 @@ def _activation_bytes(net: Network, rows: int, context: int) -> int:
     return rows * context * (model.layers * (in_a_layer + scores) + 12 * model.vocabulary)
 
 
-def for_a_site(config: TrainConfig, run: Run, inner: str | None) -> SitePlan:
+def for_a_site(config: TrainConfig, run: Run, wanted: str | None) -> SitePlan:
     """Refuses a model that cannot fit. Call it under the site's mesh."""
     site = config.site
     assert site.micro_batch is not None
@@ -81,8 +81,8 @@ def for_a_site(config: TrainConfig, run: Run, inner: str | None) -> SitePlan:
     net = Network(model, **machine.arithmetic(site, model.head_size, jax.devices()[0]))
     shapes = network.sharded_shapes(model, jax.sharding.get_mesh())
     memory = config.plan.memory * 1e9 if config.plan.memory else machine.memory()
-    options = [inner] if inner else ["kl_shampoo", "muon"] if run.record.from_scratch else ["muon"]
-    for inner in options:
+    options = ["kl_shampoo", "muon"] if run.record.from_scratch else ["muon"]
+    for inner in [wanted] if wanted else options:
         recipe = run.recipe(inner)
         traffic = dx.plan(recipe, shapes, workers=config.plan.sites, donate=True)
         peak = traffic.peak + _TRAINERS_BYTES * traffic.parameters / jax.device_count()

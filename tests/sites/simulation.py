@@ -265,7 +265,7 @@ class Chain:
         fits = self.world.overlap and len(payload) <= self.world.payload_bytes
         self.outbox = payload if fits else b""
 
-    def set_rates(self, amended):
+    def set_rates(self, amended, top_k):
         self.life.rates[self.round] = amended
 
     def move_schedules(self):

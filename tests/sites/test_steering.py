@@ -294,3 +294,22 @@ def test_a_step_that_is_not_kept_is_never_rounded_to_one_that_is(tmp_path):
         with pytest.raises(ValueError, match="must be a milestone's: 0, 8, 12, 20, 22"):
             dx.sites.load(tmp_path, step=step)
     assert_equal(dx.sites.load(tmp_path, step=22), end)
+
+
+def test_an_amended_top_k_carries_along_the_numbers_that_were_not_chosen(tmp_path):
+    def numbers(**chosen):
+        store = tmp_path / str(len(chosen))
+        with dx.sites.join(
+            store, local_demo(learning_rate=0.1, top_k=32, **chosen), name="a"
+        ) as site:
+            (trainer := Trainer(site)).until(2)
+            dx.sites.amend(store, top_k=4096)
+            trainer.until(8)
+        found = json.loads((store / "c/3").read_text())["numbers"]
+        # The inner rate scales the progress, and so stands in for the look-ahead.
+        lookahead = 0.25 * float(trainer.state.rates[0]) / 0.1
+        return found["outer_momentum"], found["outer_gain"], lookahead
+
+    new = local_demo(top_k=4096).given_settings()
+    assert numbers() == pytest.approx((new.outer_momentum, new.outer_gain, new.lookahead))
+    assert numbers(outer_momentum=0.3, outer_gain=0.4) == pytest.approx((0.3, 0.4, new.lookahead))

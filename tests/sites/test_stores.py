@@ -258,3 +258,31 @@ def test_the_manuals_rights_are_enough_when_answers_are_lost(server):
     server.fault, server.loses_the_answer = fault, loses_the_answer
     two_sites(bucket(server), steps=8, keep_every=4)
     assert dx.sites.status(bucket(server)).milestones == [0, 4, 8]
+
+
+def test_an_aws_profile_is_used_and_no_credentials_at_all_is_named(tmp_path, monkeypatch):
+    pytest.importorskip("boto3")
+    with mock_s3.serving() as server:
+        bucket = stores.Bucket(server, "run")
+        files = {
+            "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "keys",
+            "AWS_CONFIG_FILE": tmp_path / "c",
+        }
+        # Any look-up of an instance's credentials goes to the mock too, and boto3 makes none.
+        local = {"AWS_METADATA_ENDPOINT": server.endpoint, "AWS_EC2_METADATA_DISABLED": "true"}
+        for name, value in (bucket.variables | files | local | {"NO_PROXY": "127.0.0.1"}).items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+        monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+        with pytest.raises(OSError, match="no credentials.*aws sso login.*AWS_SKIP_SIGNATURE"):
+            dx.sites.status(bucket.url)
+
+        users = set()
+        server.fault = lambda method, key, user: users.add(user)
+        (tmp_path / "keys").write_text("[lab]\naws_access_key_id=lima\naws_secret_access_key=x\n")
+        with pytest.raises(ValueError, match="profile gives no credentials"):
+            dx.sites.status(bucket.url)
+        monkeypatch.setenv("AWS_PROFILE", "lab")
+        with pytest.raises(dx.sites.NoRunError):
+            dx.sites.status(bucket.url)
+        assert users == {"lima"}

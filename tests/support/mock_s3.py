@@ -107,6 +107,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         query = dict(urllib.parse.parse_qsl(url.query, keep_blank_values=True))
         key = urllib.parse.unquote(url.path).removeprefix(f"/{stores.BUCKET}").lstrip("/")
         method = "LIST" if "list-type" in query else "DELETE" if "delete" in query else self.command
+        if "Authorization" not in self.headers:
+            return self._fail(403, "AccessDenied")
         user = re.search(r"Credential=([^/]*)", self.headers["Authorization"])[1]
         self.server.requests[method] += 1
         time.sleep(self.server.latency)

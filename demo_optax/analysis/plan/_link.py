@@ -146,13 +146,5 @@ class Advice:
             table(("estimate for a step", "upload", "download", "s, mesh", "s, sites"), rows)
             + f"\nlocal_demo(every={self.every}, overlap={self.overlap}, "
             f"top_k={self.top_k}) keeps this link hidden."
-            + ("" if self.day is None else f"\n{_long_run(self.every)}\n{self.day!r}")
+            + ("" if self.day is None else f"\n{self.day!r}")
         )
-
-
-def _long_run(every: int) -> str:
-    """What the scaling study found. The progress is kept twice as long as by default."""
-    return (
-        "For a long run from scratch, add momentum=0.85, outer_momentum=0.05, lookahead=0.2, "
-        f"decay={1 - 0.025 / math.sqrt(every):.4f}."
-    )

@@ -28,7 +28,7 @@ LARGEST_BOOST = 1e3
 _ROW_DECAY = 0.99
 _TINY = 1e-16
 # KL-Shampoo's momentum is twice as long as Muon's, and the newest gradient counts this many times.
-_KL_GRADIENT_WEIGHT = _kl_shampoo._X.get("gw", 3)
+_KL_GRADIENT_WEIGHT = 3
 
 
 def nesterov(decay: Scalar) -> optax.GradientTransformation:
@@ -41,7 +41,7 @@ def nesterov(decay: Scalar) -> optax.GradientTransformation:
 def rescaled(x: jax.Array, view: View, is_table: bool, rms: Scalar, floor: Scalar) -> jax.Array:
     """Scales each matrix to that RMS. One that is smaller than `floor` stays smaller."""
     size = jnp.maximum(
-        view.rms_of_used_rows(x) if is_table and not _kl_shampoo._X.get("allrows") else view.rms(x),
+        view.rms_of_used_rows(x) if is_table else view.rms(x),
         floor,
     )
     return x * (rms / jnp.where(size > 0, size, 1))

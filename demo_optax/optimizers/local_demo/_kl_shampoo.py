@@ -11,7 +11,6 @@ removes that noise. Muon's step is not.
 import functools
 import math
 import operator
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -27,13 +26,12 @@ from demo_optax.compression import matrices
 from demo_optax.optimizers import _large_kernels
 from demo_optax.optimizers._large_kernels import Kernel
 
-_X = eval(f"dict({os.environ.get('X', '')})")
-DECAY = _X.get("b2", 0.98)
-DAMPING = _X.get("eps", 1e-3)
+DECAY = 0.98
+DAMPING = 1e-3
 # A longer side has a factor for each block of it, so that memory and time grow with the weights.
 LONGEST_BLOCK = 4096
 _BLOCK_MULTIPLE = 128
-_FEWEST_STEPS_BETWEEN_ROOTS = _X.get("T", 16)
+_FEWEST_STEPS_BETWEEN_ROOTS = 16
 
 
 class Factors(NamedTuple):
@@ -62,9 +60,16 @@ def steps_between_roots(rows: int, columns: int) -> int:
 
 
 def _with_side(shape: Shape, axes: tuple[int, ...], side: int) -> Shape:
-    """A kernel's shape, in which those axes together have that size."""
-    sizes = dict.fromkeys(axes, 1) | {axes[0]: side}
-    return tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
+    """A kernel's shape, in which those axes together have that size.
+
+    Each keeps what it can of its own size, so that it can be sharded as before.
+    """
+    sizes = list(shape)
+    for axis in axes:
+        sizes[axis] = math.gcd(side, shape[axis])
+        side //= sizes[axis]
+    sizes[axes[0]] *= side
+    return tuple(sizes)
 
 
 def _nested(by_name: Mapping[_trees.Names, jax.Array]) -> PyTree:

@@ -14,7 +14,7 @@ from demo_optax.compression.matrices import View
 from demo_optax.optimizers import _finish, _muon
 from demo_optax.optimizers._architecture import Reading
 from demo_optax.optimizers.local_demo import _inner
-from demo_optax.optimizers.local_demo._settings import FOLLOW_TOP_K, Settings
+from demo_optax.optimizers.local_demo._settings import OUTER_NUMBERS, Settings
 
 # Norms and biases take smaller steps than matrices.
 _VECTOR_GAIN = 0.5
@@ -73,7 +73,7 @@ def _numbers(
     settings: Settings, landing_step: jax.Array, given: Mapping[str, Scalar]
 ) -> dict[str, Scalar]:
     """What a round is applied with. On a site, the run's record of the round gives some."""
-    numbers = {name: given.get(name, getattr(settings, name)) for name in FOLLOW_TOP_K}
+    numbers = {name: given.get(name, getattr(settings, name)) for name in OUTER_NUMBERS}
     for name in ("learning_rate", "weight_decay"):
         value = getattr(settings, name)
         if name in given or not callable(value) or settings.rules < 2:

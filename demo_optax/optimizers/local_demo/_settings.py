@@ -14,14 +14,15 @@ from demo_optax._base._types import Scalar
 from demo_optax.optimizers import local_steps
 from demo_optax.rounds.timing import Timing
 
-# An amended `top_k` changes these, unless they were chosen.
-FOLLOW_TOP_K = ("outer_momentum", "outer_gain")
+# A run's record of a round gives these, once an amended `top_k` has changed them.
+OUTER_NUMBERS = ("outer_momentum", "outer_gain")
 RULES = 2
 # What is not sent acts as a momentum. With more coefficients little is left, so the outer momentum
-# takes over, and a round's whole step is better aimed and must be shorter.
+# takes over, and a round's whole step is better aimed and must be shorter. So must the look-ahead.
 _TOP_KS = (168, 512, 1024, 2048)
 _OUTER_MOMENTA = (0.05, 0.2, 0.5, 0.75)
 _WHOLE_STEPS = (1.0, 0.8, 0.75, 0.72)
+_LOOKAHEADS = (0.25, 0.17, 0.155, 0.15)
 
 
 def _for_top_k(top_k: int, values: tuple[float, ...]) -> float:
@@ -85,16 +86,23 @@ class Settings:
     def timing(self) -> Timing:
         return Timing(self.every, self.overlap)
 
-    def following_top_k(self, top_k: int) -> dict[str, float]:
-        """The outer numbers under another `top_k`. One that is not its default stays."""
-        momentum = float(self.outer_momentum)
-        gain = float(self.outer_gain)
-        has_default_gain = math.isclose(gain, _outer_gain(self.timing, self.top_k, momentum))
-        if math.isclose(momentum, _outer_momentum(self.timing, self.top_k)):
-            momentum = _outer_momentum(self.timing, top_k)
-        if has_default_gain:
-            gain = _outer_gain(self.timing, top_k, momentum)
-        return {"outer_momentum": momentum, "outer_gain": gain}
+    def following_top_k(self, top_k: int) -> "Settings":
+        """Under another `top_k`. A number that is not its default was chosen, and stays."""
+        if self.rules < 2:
+            return dataclasses.replace(self, top_k=top_k)
+
+        def following(value: Scalar, old: Scalar, new: Scalar) -> Scalar:
+            return new if np.isclose(value, old) else value
+
+        timing = self.timing
+        both = (self.top_k, top_k)
+        lookahead = following(self.lookahead, *(_for_top_k(k, _LOOKAHEADS) for k in both))
+        momentum = following(self.outer_momentum, *(_outer_momentum(timing, k) for k in both))
+        old_gain = _outer_gain(timing, self.top_k, self.outer_momentum)
+        gain = following(self.outer_gain, old_gain, _outer_gain(timing, top_k, momentum))
+        return dataclasses.replace(
+            self, top_k=top_k, lookahead=lookahead, outer_momentum=momentum, outer_gain=gain
+        )
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "Settings":
@@ -109,6 +117,8 @@ class Settings:
         if values["outer_gain"] is None:
             _checks.number("outer_momentum", values["outer_momentum"], 0, 1)
             values["outer_gain"] = _outer_gain(timing, values["top_k"], values["outer_momentum"])
+        if values["lookahead"] is None:
+            values["lookahead"] = _for_top_k(values["top_k"], _LOOKAHEADS)
         if values["decay"] is None:
             values["decay"] = 1 - 0.025 / math.sqrt(timing.every)
         _checks.dtype("state_dtype", values["state_dtype"], ("float32", "bfloat16"))

@@ -98,7 +98,7 @@ def local_demo(
     momentum: jax.typing.ArrayLike = 0.85,
     outer_momentum: jax.typing.ArrayLike | None = None,
     outer_gain: jax.typing.ArrayLike | None = None,
-    lookahead: jax.typing.ArrayLike = 0.25,
+    lookahead: jax.typing.ArrayLike | None = None,
     decay: jax.typing.ArrayLike | None = None,
     state_dtype: jax.typing.DTypeLike = "float32",
     fast_muon: bool = False,
@@ -114,21 +114,22 @@ def local_demo(
       of the rate. An embedding with over twice as many rows as columns is not orthogonalised. As in
       Adam, each of its rows is divided by the usual size of its gradient.
     - An exchange takes the DCT of each 64×64 tile of the progress, and sends the place and the sign
-      of the largest coefficient in each of `top_k` groups. Each matrix has one scale.
-    - Outside, each matrix's mean is scaled to an RMS of `outer_gain·√every` times the rate, and
-      goes through a Nesterov momentum.
+      of the largest coefficient in each of `top_k` groups. Each matrix has one scale. An
+      embedding takes no DCT and its groups may send nothing, so rows with no gradient stay still.
+    - Outside, each matrix's mean is scaled to an RMS of `outer_gain·√every` times the mean rate of
+      the round's steps, and goes through a Nesterov momentum.
 
     Vectors are neither orthogonalised nor transformed, send 8 times the share of their entries, and
     take smaller steps.
 
-    The defaults suit a short run. For a long one from scratch, take `momentum=0.85`,
-    `outer_momentum=0.05`, `lookahead=0.2` and `decay=1 - 0.025/√every`.
+    Set the rate and the weight decay. The other numbers follow from `every`, `top_k` and `overlap`.
 
     On a site that joins a run, an argument that is left out takes the run's value.
 
     Args:
         learning_rate: The rate, or a schedule for it over the calls. From scratch, start at three
-            times AdamW's. On pretrained weights that does harm: take 1.25 times AdamW's.
+            times AdamW's. On pretrained weights that does harm: take 1.25 times AdamW's. Under
+            `optax.inject_hyperparams`, a round sees only the rate at which it lands.
         axis_name: The axis of the workers. With None there is one worker, which still compresses.
         every: The number of steps between exchanges.
         top_k: How many of a tile's 4,096 coefficients are sent. Each takes
@@ -137,29 +138,34 @@ def local_demo(
         weight_decay: The decoupled weight decay of a step, or a schedule for it. It is applied to
             the shared weights once a round.
         weight_decay_mask: A tree of booleans, or a function from the parameters to one, that
-            says which leaves decay.
+            says which leaves decay. By default matrices do, and norms and biases do not.
         muon_weight_dimension_numbers: A tree of `optax.contrib.MuonDimensionNumbers`, or a function
             that returns one. By default they are read from the leaves' paths, shapes and Flax
             metadata. A leaf with None takes the embeddings' rule, or the vectors' if it is one.
         momentum: The decay of each worker's momentum, in [0, 1).
-        outer_momentum: The decay of the shared momentum, in [0, 1). An overlap lags as a momentum
-            does, so the default is `0.5·(1 − overlap/every)²`. With 0 none is stored, which leaves
-            two float32 copies of the weights in place of three.
-        outer_gain: The size of the shared step. By default `1 − outer_momentum`. A late step
-            overshoots sooner, so that is multiplied by `min(1, 2/√overlap)` and by `1 − f·(1 − f)`,
-            with `f = overlap/every`.
-        lookahead: The share of its progress that a worker differentiates at, in [0, 1].
+        outer_momentum: The decay of the shared momentum, in [0, 1). What is not sent acts as a
+            momentum, so the default rises from 0.05 at a `top_k` of 168 to 0.75 at 2,048. So does
+            an overlap, and it is multiplied by `1 − f²`, with `f = overlap/every`. With 0 none is
+            stored, which leaves two float32 copies of the weights in place of three.
+        outer_gain: The size of the shared step. By default `1 − outer_momentum`, and up to 28% less
+            for a `top_k` above 168. A late step overshoots sooner, so that is multiplied by
+            `min(1, 2/√overlap)` and by `1 − f·(1 − f)`.
+        lookahead: The share of its progress that a worker differentiates at, in [0, 1]. The default
+            falls from 0.25 at a `top_k` of 168 to 0.15 at 2,048.
         decay: What the progress is multiplied by in each step, in [0, 1]. By default
-            `1 − 0.05/√every`.
+            `1 − 0.025/√every`.
         state_dtype: That of a worker's own momentum and progress: float32, or bfloat16, which is
             rounded at random so that no small step is lost. What is shared stays in float32.
         fast_muon: Whether to orthogonalise less exactly: in bfloat16 on an accelerator, and by
             one rational step on a CPU, where that halves the update's time and trains as well.
         overlap: The steps between sending a round and applying it, from 0 (the default) to `every`.
             Sites transfer it meanwhile. It costs loss, so make it no longer than the link needs.
-        embedding_gain: A factor on the steps of the leaves that take the embeddings' rule, inside
-            and outside. Give 0.2 for pretrained weights. With full steps, the rows of all the
-            tokens that the new text lacks drift the same way, and the model learns less.
+        embedding_gain: A factor on the steps of the leaves that take the embeddings' rule, and on
+            their decay. Give 0.2 for pretrained weights. Under a tied head, full steps make all
+            the tokens that the new text lacks drift the same way, and the model learns less.
+        inner: "muon", or "kl_shampoo", which trains better and holds four factors for each matrix.
+            Give it three quarters of Muon's rate. It has a momentum of `(1 + momentum)/2`. Sites
+            with different inner rules can share a run.
 
     Returns:
         An `optax.GradientTransformationExtraArgs`.
@@ -174,6 +180,7 @@ def local_demo(
     References:
         Peng et al., DeMo, https://arxiv.org/abs/2411.19870. Psyche's DisTrO also looks ahead, and
         SparseLoCo (Sarfi et al., https://arxiv.org/abs/2508.15706) also compresses local progress.
+        Lin et al., KL-Shampoo, https://arxiv.org/abs/2509.03378.
     """
     arguments = dict(locals())
     _architecture.is_given(muon_weight_dimension_numbers)  # It refuses a word other than "auto".

@@ -9,6 +9,7 @@ import optax
 
 from demo_optax._base import _host
 from demo_optax._base._types import PyTree
+from demo_optax.optimizers.local_demo import configuration_of
 from demo_optax.rounds.equations import Shared
 from demo_optax.sites._interface import Bytes, Checksum, FillLeaf, RoundToLand
 from demo_optax.sites.device import checksum, state
@@ -133,13 +134,21 @@ class DeviceLearner(DeviceCopy):
         progress = self.programs.for_top_k(top_k).settle(self.own.progress, made_after, arrays, age)
         self.own = self.own._replace(progress=progress)
 
-    def set_rates(self, amended: float | None) -> None:
+    def set_rates(self, amended: float | None, top_k: int | None) -> None:
+        configuration = configuration_of(self._recipe)
+        if configuration is None:
+            return
         timing = self._recipe.timing
+        first = timing.step(self.round, 0)
+        rates = self._schedules.rates(range(first, first + timing.every))
         if amended is not None:
-            self._changed["rates"] = np.full(timing.every, amended, np.float32)
-        elif self._schedules.has_rate:
-            first = timing.step(self.round, 0)
-            self._changed["rates"] = self._schedules.rates(range(first, first + timing.every))
+            rates[:] = amended
+        settings = configuration.settings
+        if top_k is not None and settings.lookahead:
+            # The look-ahead is compiled into the trainer's step. These rates scale the progress,
+            # whose size the shared step ignores, so they change the look-ahead and nothing else.
+            rates *= settings.following_top_k(top_k).lookahead / settings.lookahead
+        self._changed["rates"] = rates
 
     def move_schedules(self) -> None:
         now = np.array(self._recipe.timing.step(self.round, self.steps))

@@ -12,7 +12,7 @@ import optax
 from demo_optax._base import _host, _trees
 from demo_optax._base._types import PyTree
 from demo_optax._layout._shards import Layout
-from demo_optax.optimizers.local_demo import configuration_of
+from demo_optax.optimizers.local_demo import OUTER_NUMBERS, configuration_of
 from demo_optax.rounds import codec
 from demo_optax.rounds.equations import Recipe, Shared
 from demo_optax.sites._interface import Bytes, Contribution, ModelFacts, RoundToLand
@@ -205,5 +205,9 @@ class SitePrograms:
         configuration = configuration_of(self.recipe)
         if configuration is None or configuration.settings.rules < 2:
             return facts
-        following = configuration.settings.following_top_k
-        return dataclasses.replace(facts, averages_numbers=True, numbers_for_top_k=following)
+
+        def outer_numbers(top_k: int) -> dict[str, float]:
+            settings = configuration.settings.following_top_k(top_k)
+            return {name: float(getattr(settings, name)) for name in OUTER_NUMBERS}
+
+        return dataclasses.replace(facts, averages_numbers=True, numbers_for_top_k=outer_numbers)

@@ -381,7 +381,8 @@ class Member:
         else:
             self.due = self.timing.overlap_in(self._planned)
         middle = self.timing.step(learner.round, 0) + (full - 1) / 2
-        learner.set_rates(_curves.amended(self.landed.in_force.rate, middle))
+        in_force = self.landed.in_force
+        learner.set_rates(_curves.amended(in_force.rate, middle), in_force.top_k)
 
     # Leaving.
 

@@ -75,7 +75,7 @@ def _why_not(path: Path, name: str, has_splits: bool) -> str | None:
 def listing(paths: Sequence[Path]) -> Listing:
     """A file that is named itself is always read."""
     files = []
-    passed_over = collections.defaultdict(list)
+    passed_over: dict[str, list[Path]] = collections.defaultdict(list)
     for path in paths:
         if not path.exists():
             raise ValueError(f"{path} does not exist. Give files or folders of data.")

@@ -144,7 +144,7 @@ class Loader:
         self._shares = _whole_numbers([sum(shared) * mixture.shared_factor, *own])
         self._sharding = jax.NamedSharding(jax.sharding.get_mesh(), jax.P(None, AXIS))
         places = self._sharding.addressable_devices_indices_map((1, at_once)).values()
-        self._own_columns = sorted({i for _, span in places for i in range(at_once)[span]})
+        self._own_columns = sorted({i for x in places if x for i in range(at_once)[x[1]]})
         self._steps: collections.deque[_Step] = collections.deque()
         self._threads = concurrent.futures.ThreadPoolExecutor(_READS_AT_ONCE)
 

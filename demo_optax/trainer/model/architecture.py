@@ -130,7 +130,7 @@ def _from_keys(given: Mapping[str, Any]) -> Architecture:
     """`given` has all of its family's keys, in today's spelling."""
     layers = given["num_hidden_layers"]
     head_size = given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"]
-    window = given.get("sliding_window")
+    window = given.get("sliding_window") or 0
     kinds = (
         given.get("layer_types") or ["sliding_attention" if window else "full_attention"] * layers
     )

@@ -183,7 +183,7 @@ class Network:
         if model.family.scales_embedding:
             x *= math.sqrt(model.width)
         # The kernels are cast first, so that they travel between the devices in that dtype.
-        layers = {
+        layers: Params = {
             name: y if y.ndim < 3 else y.astype(self.dtype) for name, y in params["layers"].items()
         }
         layers["frequencies"] = np.array(model.frequencies, np.float32)
