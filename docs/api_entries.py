@@ -16,8 +16,7 @@ MODULES = [
 INTRODUCTION = """# API
 
 These are all the public names. Each links to its source, whose docstring has every argument.
-`mkdocs serve -f docs/mkdocs.yml`, from the extra `docs`, shows those in
-[a reference](reference.md).
+[The command](pretrained.md) has a page of its own.
 `python docs/api_entries.py` writes this page.
 """
 

@@ -45,7 +45,6 @@ nav:
   - docs/domino.md
   - docs/from_pytorch.md
   - docs/api.md
-  - docs/reference.md
   - docs/benchmarks.md
   - docs/methods.md
   - docs/architecture.md
@@ -53,12 +52,3 @@ nav:
   - CHANGELOG.md
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [..]
-          options:
-            show_root_heading: true
-            show_source: false
-            separate_signature: true
-            members_order: __all__

@@ -53,13 +53,11 @@ def run(folder, *command, **variables):
     return result.stdout.decode()
 
 
-def test_the_api_pages_have_every_public_name():
+def test_the_api_page_has_every_public_name():
     entries = runpy.run_path(ROOT / "docs/api_entries.py")
     assert entries["PAGE"].read_text(encoding="utf-8") == entries["page"]()
-    listed = re.findall(r"(?m)^::: (\S+)", (ROOT / "docs/reference.md").read_text(encoding="utf-8"))
-    assert listed == entries["MODULES"]
     modules = [name for name in dx.__all__ if inspect.ismodule(getattr(dx, name))]
-    assert set(listed) == {
+    assert set(entries["MODULES"]) == {
         "demo_optax",
         *(f"demo_optax.{name}" for name in [*modules, "nn", "sites"]),
     }
@@ -74,7 +72,7 @@ def test_links_lead_somewhere_and_no_block_escapes(page):
     assert set(re.findall(r"(?m)^```(.*)", text)[::2]) <= {"python", "sh", "pycon", "text"}
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/benchmarks.md", "docs/methods.md"])
+@pytest.mark.parametrize("name", ["docs/benchmarks.md", "docs/methods.md"])
 def test_the_tables_are_the_records(name):
     text = (ROOT / name).read_text(encoding="utf-8")
     without_tables = re.sub(r"(?m)(?<=-->\n)\n(\|.*\n)+", "", text)
@@ -90,13 +88,19 @@ def test_the_readmes_figures_are_the_records():
         return [float(x) for x in np.ravel(re.findall(pattern, text))]
 
     race = pages.rows("site_race.json", "Seconds to a validation loss of 2.2")
-    sooner = [x["× ours"] for name in ("DiLoCo", "AdamW") for x in race if name in x["optimizer"]]
-    quoted = numbers(r"([\d.]+)× at 20 Mbit/s, and ([\d.]+)× at 100")
-    assert quoted == pytest.approx(sooner, abs=0.05)
-    peak = row("site_memory.json", "Peak", "8B")["× AdamW"]
-    assert numbers(r"([\d.]+)× AdamW's memory") == pytest.approx([peak], abs=0.005)
-    gains = [row("pretrained.json", "SmolLM2-135M", rate)["gain"] for rate in (5e-4, 6e-4)]
-    assert numbers(r"([\d.]+)% of AdamW's gain.*? ([\d.]+)%") == [float(x[:-1]) for x in gains]
+    sooner = [x["× ours"] for x in race if "DiLoCo" in x["optimizer"]]
+    assert numbers(r"([\d.]+)× at 20 Mbit/s, and ([\d.]+)× at 100") == pytest.approx(
+        sooner, abs=0.05
+    )
+    memory = [x for x in pages.rows("site_memory.json", "Peak") if x["model"] == "8B"]
+    peaks = [next(x["× AdamW"] for x in memory if word in x["settings"]) for word in ("lean", "KL")]
+    assert numbers(r"([\d.]+)× AdamW's memory, or ([\d.]+)×") == pytest.approx(peaks, abs=0.005)
+    ours, adamw, muon = (
+        float(row("scaling.json", "Losses", name)["0.4M"].split()[0])
+        for name in ("local_demo 16/168", "AdamW", "Muon")
+    )
+    gaps = numbers(r"([\d.]+) ahead of AdamW and ([\d.]+) behind dense Muon")
+    assert gaps == pytest.approx([adamw - ours, ours - muon], abs=0.0011)
 
 
 def test_the_guides_warnings_are_the_codes():

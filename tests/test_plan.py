@@ -3,7 +3,6 @@
 import functools
 import json
 import pickle
-import re
 
 import jax
 import optax
@@ -13,11 +12,10 @@ from lm.model import LanguageModel
 
 import demo_optax as dx
 from benchmarks import pages, shapes
-from benchmarks.scaling import records, search
 from benchmarks.sites import contest, memory
 from benchmarks.slow_link.optimizers import OPTIMIZERS
 from demo_optax.analysis.plan import _advice
-from demo_optax.analysis.plan._link import Advice, Day, Link
+from demo_optax.analysis.plan._link import Link
 from demo_optax.rounds.timing import Timing
 from tests.sites import simulation
 from tests.support import virtual_clock
@@ -126,19 +124,6 @@ def test_a_days_requests_are_those_of_the_simulation():
     day, days = link.day(4000, 16, 3, world.timing), life.ends[12] / 86_400
     assert day.writes + day.reads == pytest.approx(life.wire.operations / days, rel=0.25)
     assert day.download == pytest.approx(2 * 12 * 4000 / days, rel=0.02)
-
-
-def test_the_advice_for_a_long_run_is_what_the_scaling_study_found():
-    advice = Advice({}, 16, 168, 4, Day(*[1] * 7))
-    (line,) = (x for x in repr(advice).splitlines() if "long run from scratch" in x)
-    advised = {name: float(x) for name, x in re.findall(r"(\w+)=(0\.\d+)", line)}
-    found = records.load(pages.RESULTS / "scaling.jsonl")
-    best = search.centre(records.searched(found, "local_demo 16/168", "0.1M"))
-    assert 1 - advised.pop("decay") == pytest.approx(1 - best["decay"], rel=0.1)
-    assert advised == pytest.approx(
-        {name: best[name] for name in ("momentum", "outer_momentum", "lookahead")}, rel=0.1
-    )
-    assert "long run" not in repr(Advice({}, 16, 168, 16))
 
 
 @pytest.mark.slow

@@ -58,18 +58,14 @@ WORDS = {
 
 SEEDS = (1, 2, 3)
 _RARE = {"every": 16, "top_k": 168}
+_LEAN = {"fast_muon": True, "state_dtype": "bfloat16"}
 LOCAL_DEMO = {
     "AdamW": ADAMW,
-    "defaults": Run("local_demo", 0.01),
-    "every=2, top_k=72": Run("local_demo", 0.01, {"every": 2, "top_k": 72}),
-    "delay=1": Run("local_demo", 0.01, {"delay": 1}),
-    "every=16, top_k=168": Run("local_demo", 0.01, _RARE),
-    "those, overlap=4": Run("local_demo", 0.008, _RARE | {"overlap": 4}),
-    "those, delay=1": Run("local_demo", 0.01, _RARE | {"delay": 1}),
-    "those, delay=1, fast_muon": Run("local_demo", 0.01, _RARE | {"delay": 1, "fast_muon": True}),
-    "those, delay=1, a bfloat16 state": Run(
-        "local_demo", 0.01, _RARE | {"delay": 1, "state_dtype": "bfloat16"}
-    ),
+    "defaults": Run("local_demo", 0.012),
+    "delay=1": Run("local_demo", 0.012, {"delay": 1}),
+    "every=16, top_k=168": Run("local_demo", 0.012, _RARE),
+    "those, overlap=4": Run("local_demo", 0.01, _RARE | {"overlap": 4}),
+    "those, overlap=4, lean": Run("local_demo", 0.01, _RARE | {"overlap": 4} | _LEAN),
 }
 
 

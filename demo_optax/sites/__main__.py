@@ -78,9 +78,12 @@ def run(args: argparse.Namespace) -> str:
     return f"Wrote {args.out}."
 
 
-def main(argv: list[str] | None = None, prog: str | None = None) -> None:
+def show_the_log() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("demo_optax.sites").setLevel(logging.INFO)
+
+
+def main(argv: list[str] | None = None, prog: str | None = None) -> None:
     try:
         print(run(_parser(prog).parse_args(argv)))
     except (ValueError, OSError, RuntimeError) as error:
@@ -88,4 +91,5 @@ def main(argv: list[str] | None = None, prog: str | None = None) -> None:
 
 
 if __name__ == "__main__":
+    show_the_log()
     main()

@@ -120,12 +120,15 @@ def test_awkward_shapes_in_bfloat16_on_three_workers(name):
         (random_tree(shapes), random_tree(shapes, STEPS, 3, seed=1)), jnp.bfloat16
     )
     loop = Loop(CASES[name](0.1), make_mesh(dp=3))
-    new, state = loop.run(*loop.start(params), grads)[-1]
+    history = loop.run(*loop.start(params), grads)
+    new, state = history[-1]
     assert_replicas_identical(new)
     for key, leaf in jax.device_get(new).items():
         assert (leaf.shape, leaf.dtype) == (shapes[key], jnp.bfloat16)
         assert np.isfinite(leaf).all()
-        assert not leaf.size or (leaf != params[key]).mean() > 0.5
+        # A lone number may come back to where it began.
+        moved = np.any([np.asarray(x[key]) != params[key] for x, _ in history], axis=0)
+        assert not leaf.size or (moved if leaf.size == 1 else leaf != params[key]).mean() > 0.5
     assert jnp.bfloat16 not in [leaf.dtype for leaf in jax.tree.leaves(state)]
     sent = dx.traffic(loop.compiled(new, state, grads)).select(branch=CASES[name].branch)
     assert sent.bytes < sum(leaf.nbytes for leaf in params.values()) * 2 / CASES[name].saving

@@ -20,6 +20,7 @@ import optax
 import demo_optax as dx
 from tests.helpers import Loop, at, make_mesh, random_tree, save
 from tests.launch import ROOT
+from tests.release import states
 from tests.sites.helpers import PARAMS, SHAPES, rate, stepper, together
 from tests.trainer.helpers import command
 
@@ -104,13 +105,20 @@ def keep_trainer(folder, scratch):
 MESH_STOP, MESH_END = 9, 16
 MESH_GRADS = random_tree(SHAPES, MESH_END, 2, seed=3)
 ROUNDS = {"every": 4, "top_k": 256, "axis_name": "dp"}
+
+
+def as_in_0_2(overlap, outer_momentum=None):
+    return (
+        ROUNDS | states.as_in_0_2(ROUNDS["every"], overlap, outer_momentum) | {"overlap": overlap}
+    )
+
+
+STATIC = ("every", "top_k", "delay", "overlap", "decay", "outer_momentum", "outer_gain")
 ON_A_MESH = {
-    "mid_round": lambda: dx.local_demo(rate, overlap=2, weight_decay=0.1, **ROUNDS),
-    "whole_round": lambda: dx.local_demo(rate, overlap=4, state_dtype="bfloat16", **ROUNDS),
-    "injected": lambda: optax.inject_hyperparams(
-        dx.local_demo, ("every", "top_k", "delay", "overlap")
-    )(rate, overlap=2, **ROUNDS),
-    "numpy": lambda: dx.local_demo(rate, overlap=2, outer_momentum=np.float32(0), **ROUNDS),
+    "mid_round": lambda: dx.local_demo(rate, weight_decay=0.1, **as_in_0_2(2)),
+    "whole_round": lambda: dx.local_demo(rate, state_dtype="bfloat16", **as_in_0_2(4)),
+    "injected": lambda: optax.inject_hyperparams(dx.local_demo, STATIC)(rate, **as_in_0_2(2)),
+    "numpy": lambda: dx.local_demo(rate, **as_in_0_2(2, np.float32(0))),
     "diloco": lambda: dx.local_steps(
         optax.adam(rate), optax.sgd(0.7, momentum=0.5), every=4, overlap=1, axis_name="dp"
     ),

@@ -23,12 +23,29 @@ JAX = ".".join(jax.__version__.split(".")[:2])
 UPDATES = updates.DEMO | updates.RECIPE | updates.ONEBIT
 
 
+def as_in_0_2(every, overlap, outer_momentum=None):
+    """The numbers that the changelog gives `local_demo` on a mesh, for an overlap of up to 4."""
+    late = overlap / every
+    if outer_momentum is None:
+        outer_momentum = 0.5 * (1 - late) ** 2
+    return {
+        "momentum": 0.7,
+        "lookahead": 0.3,
+        "decay": 1 - 0.05 / every**0.5,
+        "outer_momentum": outer_momentum,
+        "outer_gain": (1 - outer_momentum) * (1 - late * (1 - late)),
+        "weight_decay_mask": True,
+    }
+
+
 @functools.cache
 def loop(case):
     """The loop of "optimizer-plain", or of "optimizer-wrapped" on sharded workers."""
     name, kind = case.split("-")
     # The kept states were made when this was 0/1 Adam's default.
     tx = CASES[name](max_update=1.0) if name == "zero_one_adam" else CASES[name]()
+    if name.startswith("local_demo"):
+        tx = CASES[name](**as_in_0_2(every=2, overlap=2 * name.endswith("late")))
     if kind == "plain":
         return Loop(tx, make_mesh(dp=WORKERS))
     if kind == "injected":

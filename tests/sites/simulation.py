@@ -161,7 +161,7 @@ class Life(Clock):
         if history.open_run(store) is None:
             transfer = TransferLog(store, "Founding", world.shared_bytes)
             pieces = [founding.write_first_leaf(store, leaf, transfer) for leaf in learner.leaves()]
-            world.starts[pieces[0][0]] = learner.shared
+            world.starts[pieces[0].digests[0]] = learner.shared
             founding.found(store, world.draft(self.name), pieces)
         world.agreement.witness(0, world.starts[store.run.start.leaves[0][0]])
         options, lease = (

@@ -82,7 +82,9 @@ def test_site_tx_in_wrappers_with_frozen_and_bfloat16_weights(tmp_path):
     assert state.gradient_step == 7 and dx.metrics(state)["local/rounds"] == 3
     assert_equal(own["b"], params["b"])
     assert (own["w"].dtype, shared.dtype) == (jnp.bfloat16, jnp.float32)
-    expected = shared + 0.3 * optax.tree.get(state, "progress")["w"]
+    expected = (
+        shared + local_demo().given_settings().lookahead * optax.tree.get(state, "progress")["w"]
+    )
     assert_close(own["w"].astype(jnp.float32), expected, atol=1e-3, rtol=2**-7)
 
 

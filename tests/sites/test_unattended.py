@@ -249,3 +249,12 @@ def test_sites_with_their_own_texts_keep_their_weights(takes, small_run):
     tasks = {name: tiny_model.Task(path, **site_processes.SIZES) for name, path in paths.items()}
     outcome = small_run.train([VirtualSite(k, task=x, takes=takes) for k, x in tasks.items()])
     assert not guarded(outcome) and dx.sites.status(outcome.store).alarm is None
+
+
+@pytest.mark.slow
+def test_a_site_that_says_it_has_its_own_data_is_not_held_to_the_others_loss(small_run):
+    def is_guarded(own_data):
+        odd = VirtualSite("x", harm="shuffled labels", own_data=own_data)
+        return "x" in guarded(small_run.train([*map(VirtualSite, "abc"), odd]))
+
+    assert is_guarded(own_data=False) and not is_guarded(own_data=True)

@@ -35,6 +35,7 @@ class VirtualSite:
         harm: What is wrong with it from round `harm_from` on.
         task: Its own text, if that differs.
         takes: Whether it draws on `take`, or else counts its examples itself.
+        own_data: What it gives `join`.
     """
 
     name: str
@@ -46,6 +47,7 @@ class VirtualSite:
     harm_from: int = 0
     task: tiny_model.Task | None = None
     takes: bool = True
+    own_data: bool = False
 
 
 class Outcome(NamedTuple):
@@ -109,7 +111,7 @@ class VirtualRun:
     ) -> Any:
         self._joining, data = wire.clock, member.task or task
         options = {"name": member.name, "steps": self.steps, "guard": guard, "grace": 4.0}
-        with dx.sites.join(wire, self.tx, **options) as site:
+        with dx.sites.join(wire, self.tx, own_data=member.own_data, **options) as site:
             params, state = site.sync(params := task.params(), self.init(params))
             starts = itertools.count(0, member.batch)
             harm = member.harm

@@ -239,7 +239,7 @@ def test_it_is_read_once_and_a_damaged_cache_is_made_again(tmp_path, monkeypatch
         ("a.jsonl", LINES + b'{"text": "cut', "a.jsonl, line 41, is not JSON"),
         ("a.json", json.dumps(RECORDS).encode()[:-9], "a.json is not JSON after item 39"),
         ("a.json", json.dumps({"data": RECORDS}, indent=1).encode(), "one array of objects"),
-        ("a.jsonl", b'\n{"id": "7", "x": {"body": "long"}}', "line 2, has no field.*'x.body'"),
+        ("a.jsonl", b'\n{"id": "7654321", "x": {"body": "a b"}}', "line 2, has no field.*'x.body'"),
         ("a.jsonl", b'{"text": ["a"]}', "must be text, or a chat"),
         ("a.jsonl", b'{"messages": [{"from": "gpt"}]}', 'with a "role" and a "content"'),
         ("a.csv", delimited(";"), "line 2, cannot be read.*with ',' between"),

@@ -23,18 +23,23 @@ def shard_entries(leaf: ArrayOrShape) -> int:
     return math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape)
 
 
-def bytes_beside(tree: PyTree, params: optax.Params) -> int:
-    """On one device, of a state whose arrays are split like the parameters of their names."""
-    pieces = {
+def _pieces(params: optax.Params) -> dict[_trees.Names, int]:
+    return {
         _trees.param_name(path): leaf.size // max(1, shard_entries(leaf)) or 1
         for path, leaf in jax.tree.leaves_with_path(params)
     }
-    total = 0
+
+
+def _bytes_on_a_device(tree: PyTree, params: optax.Params) -> list[int]:
+    """Of each array of a state, which is split like the parameter of its name."""
+    pieces = _pieces(params)
+    sizes = []
     for path, leaf in jax.tree.leaves_with_path(tree):
         name = _trees.param_name(path)
         suffixes = (name[start:] for start in range(len(name) + 1))
-        total += _trees.size_in_bytes(leaf) // next((pieces[x] for x in suffixes if x in pieces), 1)
-    return total
+        split = next((pieces[x] for x in suffixes if x in pieces), 1)
+        sizes.append(_trees.size_in_bytes(leaf) // split)
+    return sizes
 
 
 def step_temporaries(shards: Sequence[int], sharded: bool) -> int:
@@ -56,12 +61,15 @@ def of_a_site(
     sharded = shards != [leaf.size for leaf in leaves]
     shared, own = state
     trainers, weights, outer, progress, inner = (
-        bytes_beside(tree, params) for tree in (params, *shared[:2], own.progress, own.inner)
+        sum(_bytes_on_a_device(tree, params))
+        for tree in (params, *shared[:2], own.progress, own.inner)
     )
     held = trainers + weights + progress + inner
     if not donate:
         held += outer + (payload if recipe.timing.overlap else 0)
     step = held + trainers + step_temporaries(shards, sharded)
+    # KL-Shampoo's largest factor travels to its devices and back, beside its root.
+    step += 3 * max(_bytes_on_a_device(getattr(own.inner, "factors", ()), params), default=0)
 
     inbox = payload * (codec.padded_senders(sites) if codec.gathers(recipe.exchange) else 1)
     if recipe.parts:

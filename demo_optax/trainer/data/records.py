@@ -157,11 +157,11 @@ def _table(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _texts_by_column(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[int, str]]:
-    """The length of each field that could be the document, with its name."""
+    """The length of each field that could be the document, with its name. An id has no space."""
     for key, value in record.items():
         if isinstance(value, dict):
             yield from _texts_by_column(value, f"{prefix}{key}.")
-        elif isinstance(value, str) or _is_chat(value):
+        elif (isinstance(value, str) and " " in value.strip()) or _is_chat(value):
             yield len(str(value)), f"{prefix}{key}"
 
 
@@ -177,7 +177,7 @@ def _field(record: dict[str, Any], column: str, place: str) -> Any:
             advice = f"If its text is in {longest!r}, give that as --column" if longest else ""
             raise ValueError(
                 f"{place}, has no field {column!r}, only {list(record)!s:.200}. "
-                f"{advice or 'Give data that holds text'}."
+                f"{advice or 'Name the one with the text as --column'}."
             )
         value = value and value[key]
     return value

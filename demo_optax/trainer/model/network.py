@@ -187,7 +187,7 @@ class Network:
             name: y if y.ndim < 3 else y.astype(self.dtype) for name, y in params["layers"].items()
         }
         layers["frequencies"] = np.array(model.frequencies, np.float32)
-        layers["window"] = model.windows and np.array(model.windows, np.int32)
+        layers["window"] = None if model.windows is None else np.array(model.windows, np.int32)
 
         def step(x: jax.Array, layer: Params) -> tuple[jax.Array, None]:
             return self._layer(x, layer, documents), None
@@ -201,7 +201,7 @@ class Network:
         return self._normed(x, params["norm"])
 
     def _head(self, params: Params) -> jax.Array:
-        whole = params.get("head", params["embed"]).astype(self.dtype)
+        whole = params["embed" if self.model.is_tied else "head"].astype(self.dtype)
         return lax.with_sharding_constraint(whole, jax.P())
 
     def logits(self, params: Params, tokens: jax.Array) -> jax.Array:
