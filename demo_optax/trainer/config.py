@@ -27,10 +27,8 @@ class SiteConfig:
         name: This site's own.
         data: What the run shares: files, folders, or addresses that `prepare` wrote.
         own_data: The same, for data that stays on this site.
-        weights: Each source's share of the tokens, as in `letters/ 0.3 shared 0.7`. By default
-            its size.
-        column: The field with the text or the chat, such as `meta.body`. By default `messages` or
-            `text`.
+        weights: Each source's share of the tokens, as in `letters/ 0.3 shared 0.7`.
+        column: The field with the text or the chat. By default `messages` or `text`.
         batch: Rows in a step. By default one micro-batch on each device.
         micro_batch: Rows on a device at once. By default 2.
         dtype: To compute in. By default bfloat16, where the device has it.

@@ -71,10 +71,13 @@ class Terminal(Display):
         """A site that has the terminal to itself starts alone."""
 
     def _move_the_bar(self, figures: Figures, words: str) -> None:
+        total = max(figures.steps or 0, figures.step)
         if self._bar is None:
             layout = "{n_fmt}/{total_fmt} {bar} {remaining} left{postfix}"
-            self._bar = tqdm(initial=figures.step, bar_format=layout, file=sys.stdout, leave=False)
-        self._bar.total = max(figures.steps or 0, figures.step)
+            self._bar = tqdm(
+                total=total, initial=figures.step, bar_format=layout, file=sys.stdout, leave=False
+            )
+        self._bar.total = total
         self._bar.set_postfix_str(words, refresh=False)
         self._bar.update(figures.step - self._bar.n)
 

@@ -51,6 +51,7 @@ def _run_a_site(config: TrainConfig, pipe: Connection, is_founder: bool) -> None
     display.send_the_log_to(relay, logging.INFO if is_founder else logging.WARNING)
     try:
         machine.reuse_freed_memory()
+        config = config.with_defaults(memory=machine.memory() / 1e9 / len(NAMES))
         if not is_founder:
             pipe.recv()  # So that the data is tokenised, and the first weights go up, once.
         relay.send("ended" if loop.train(config, relay) else "stopped")

@@ -49,7 +49,8 @@ def _fetch(model: str, names: list[str]) -> Path:
 
 
 def small_files(model: str) -> dict[str, bytes]:
-    folder = _fetch(model, list(_SMALL_FILES))
+    with huggingface_hub.utils.disable_progress_bars():
+        folder = _fetch(model, list(_SMALL_FILES))
     for name in ("config.json", "tokenizer.json"):
         if not (folder / name).is_file():
             raise ValueError(
