@@ -9,6 +9,7 @@ from benchmarks import pages
 from benchmarks.pretrained import report as pretrained_report
 from benchmarks.scaling import __main__ as command
 from benchmarks.scaling import corpus, records, report, search, workload
+from benchmarks.scaling.methods import LADDER
 from tests.launch import ROOT
 
 
@@ -53,11 +54,13 @@ def test_the_table_of_smollm2_follows_from_its_runs():
 
 def test_the_table_of_long_runs_follows_from_them():
     found = records.load(pages.RESULTS / "scaling.jsonl")
-    losses = {(x.method, x.size): x.loss for x in found if x.stage != records.SEARCH}
+    losses = {}
+    for x in (x for x in found if x.stage != records.SEARCH):
+        losses.setdefault((x.method, x.size), []).append(x.loss)
     for row in pages.rows("scaling.json", "Losses"):
         for size in (size for size in workload.SIZES if row.get(size)):
             assert float(row[size].split()[0]) == pytest.approx(
-                losses.pop((row["method"], size)), abs=6e-4
+                np.mean(losses.pop((row["method"], size))), abs=6e-4
             )
     assert not losses
 
@@ -65,9 +68,11 @@ def test_the_table_of_long_runs_follows_from_them():
 def test_the_recorded_runs_have_the_numbers_that_the_search_and_the_rule_give():
     found, small = records.load(pages.RESULTS / "scaling.jsonl"), workload.SIZES["0.1M"]
     for run in (x for x in found if x.stage != records.SEARCH):
-        lender = run.method.replace("16/168, 16 workers", "16/168")
+        lender = (
+            "local_demo 16/168" if run.method in LADDER else run.method.removesuffix(", 16 workers")
+        )
         searched = records.searched(found, lender, "0.1M")
-        assert len(searched) == 2 * search.DRAWS
+        assert len(searched) == search.DRAWS
         carried = search.carried(search.centre(searched), small, workload.SIZES[run.size])
         assert run.numbers == pytest.approx(carried)
 

@@ -84,6 +84,11 @@ def _dense_kl_shampoo(rate: Any, *, weight_decay: Any, momentum: Any) -> Transfo
     )
 
 
+# These take the numbers that were found for a `top_k` of 168.
+LADDER = {
+    f"local_demo 16/{top_k}": _ours(_RARE | {"top_k": top_k}, _WITH_MUON)
+    for top_k in (32, 512, 1024, 2048, 4096)
+}
 METHODS = {
     "AdamW": Method(functools.partial(dense, optax.adamw), _ADAMW, workers=1),
     "Muon": Method(functools.partial(dense, MUON), _MUON, workers=1),
@@ -95,8 +100,5 @@ METHODS = {
     "local_demo 16/168, KL-Shampoo": _ours(_KL_SHAMPOO, _WITH_KL_SHAMPOO),
     "local_demo 16/168, 16 workers": _ours(_RARE, _WITH_MUON, workers=16),
     "local_demo 16/168, KL-Shampoo, 16 workers": _ours(_KL_SHAMPOO, _WITH_KL_SHAMPOO, workers=16),
-    **{
-        f"local_demo 16/{top_k}": _ours(_RARE | {"top_k": top_k}, _WITH_MUON)
-        for top_k in (32, 512, 1024, 2048, 4096)
-    },
+    **LADDER,
 }

@@ -12,7 +12,7 @@ import demo_optax as dx
 from benchmarks import measure
 from benchmarks.quality.optimizers import AXIS
 from benchmarks.scaling import records, search
-from benchmarks.scaling.methods import METHODS
+from benchmarks.scaling.methods import LADDER, METHODS
 from benchmarks.scaling.records import Record
 from benchmarks.scaling.workload import SIZES
 
@@ -48,18 +48,14 @@ def rows(found: list[Record], stage: str) -> list[measure.Row]:
     return table
 
 
-def by_size(table: list[measure.Row], size: str) -> list[measure.Row]:
-    """A row for each method, with its saving at `size`, and a column for each size."""
-    cells = {
-        (x["method"], x["size"]): x["loss"] + (f" ({x['gap']})" if x["by seed"] else "")
-        for x in table
-    }
-    return [
-        {"method": row["method"], "× fewer bytes": row["× fewer bytes"]}
-        | {x["size"]: cells.get((row["method"], x["size"]), "") for x in table}
-        for row in table
-        if row["size"] == size
-    ]
+def by_size(table: list[measure.Row]) -> list[measure.Row]:
+    """A row for each method, with its saving at its largest size, and a column for each size."""
+    found: dict[str, measure.Row] = {}
+    for x in table:
+        row = found.setdefault(x["method"], {"method": x["method"]})
+        row["× fewer bytes"] = x["× fewer bytes"]
+        row[x["size"]] = x["loss"] + (f" ({x['gap']})" if x["by seed"] else "")
+    return list(found.values())
 
 
 def searches(found: list[Record]) -> list[measure.Row]:
@@ -104,13 +100,14 @@ def main(argv: list[str] | None = None) -> None:
     found = records.load(path)
     tables = {f"Searched at {size}": rows(found, size) for size in (SMALLEST, MIDDLE)}
     carried = tables[f"Searched at {SMALLEST}"]
-    size = MIDDLE if any(row["size"] == MIDDLE for row in carried) else SMALLEST
-    tables |= {"Losses": by_size(carried, size), "Searches": searches(found)}
+    tables |= {"Losses": by_size(carried), "Searches": searches(found)}
     tables = {title: table for title, table in tables.items() if table}
     for title, table in tables.items():
         print(f"\n{title}\n\n{measure.table(table)}")
     path.with_suffix(".json").write_text(json.dumps(tables, indent=1) + "\n", encoding="utf-8")
-    plot(carried, size, path.with_suffix(".png"))
+    plot(
+        [row for row in carried if row["method"] not in LADDER], SMALLEST, path.with_suffix(".png")
+    )
 
 
 if __name__ == "__main__":

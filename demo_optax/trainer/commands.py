@@ -66,7 +66,7 @@ def train(given: TrainConfig, terminal: Terminal) -> None:
         return
     assert store is not None
     machine.keep_compiled_programs(config.site)
-    is_a_trial = given.site.store is None
+    is_a_trial = given.site.store is None and given.site.name is None
     if is_a_trial:
         has_ended = local_sites.train(config, terminal)
     else:

@@ -164,7 +164,7 @@ def local_demo(
             their decay. Give 0.2 for pretrained weights. Under a tied head, full steps make all
             the tokens that the new text lacks drift the same way, and the model learns less.
         inner: "muon", or "kl_shampoo", which trains better and holds four factors for each matrix.
-            Give it three quarters of Muon's rate. It has a momentum of `(1 + momentum)/2`. Sites
+            It takes the same rate, and has a momentum of `(1 + momentum)/2`. Sites
             with different inner rules can share a run.
 
     Returns:

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.utils
 
 # All that transformers reads beside the weights, and the terms that must travel with a model.
 _SMALL_FILES = (
