@@ -157,7 +157,7 @@ def main() -> None:
             params = shapes.llama(size, scanned, h100.mesh(hosts=1, fsdp=devices))
             adamw = 4 * on_device(params) + extra(compiled_step(optax.adamw(1e-3), params))
             for name, (settings, donate) in SETTINGS.items():
-                if scanned or name in ("lean", "lean, with KL-Shampoo"):
+                if scanned or name == "lean":
                     row = model | {"settings": name, "AdamW, GB": adamw / 1e9}
                     rows.append(row | site_row(params, settings, donate, adamw))
             measure.record(args.out, {"Peak": rows})
