@@ -7,7 +7,7 @@ import multiprocessing.connection
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 
 from demo_optax.trainer import display, errors, loop, machine
@@ -80,9 +80,10 @@ def _follow(pipes: dict[Connection, str], terminal: Terminal) -> dict[str, str]:
     starting = set(NAMES)
     outcomes: dict[str, str] = {}
 
-    def release(name: str) -> None:
-        with contextlib.suppress(OSError):
-            by_name[name].send(_GO)
+    def release(names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                by_name[name].send(_GO)
 
     for name, kind, content in _messages(pipes):
         if kind == "line":
@@ -97,8 +98,10 @@ def _follow(pipes: dict[Connection, str], terminal: Terminal) -> dict[str, str]:
             terminal.say(f"{name} has failed: {content}")
         if name in starting and kind in ("joined", "ended", "gone"):
             starting.remove(name)
-            for waiting in others * (name == founder) + [*NAMES] * (not starting):
-                release(waiting)
+            if name == founder:
+                release(others)
+            if not starting:
+                release(NAMES)
     return outcomes
 
 

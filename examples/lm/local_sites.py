@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import urllib.parse
-from collections.abc import Sequence
 
 from etils import epath
 
@@ -18,18 +17,18 @@ def own_folder(args: argparse.Namespace) -> epath.Path:
     return args.out / f"site-{urllib.parse.quote(args.name, safe='')}"
 
 
-def start(names: Sequence[str] = NAMES) -> None:
+def start() -> None:
     # Otherwise the first one would take three quarters of an accelerator's memory.
     variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | dict(os.environ)
     # So that the sites end with this process.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Ended by SIGTERM."))
     with contextlib.ExitStack() as stack:
         sites = []
-        for name in names:
+        for name in NAMES:
             command = [sys.executable, *sys.argv, "--name", name]
             sites.append(stack.enter_context(subprocess.Popen(command, env=variables)))
             stack.callback(sites[-1].terminate)
-        ids = ", ".join(f"{name} {site.pid}" for name, site in zip(names, sites, strict=True))
+        ids = ", ".join(f"{name} {site.pid}" for name, site in zip(NAMES, sites, strict=True))
         print(f"Kill one of these processes, and the others go on: {ids}", flush=True)
         codes = [site.wait() for site in sites]
         if 0 not in codes:

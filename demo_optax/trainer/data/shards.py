@@ -105,7 +105,6 @@ class Corpus:
     Attributes:
         digest: That of the index, and so of all tokens.
         rows: How many there are to train on.
-        downloaded: The bytes of the rows that have been read.
     """
 
     def __init__(
@@ -114,13 +113,11 @@ class Corpus:
         self.address = address
         self.index = index
         self.digest = digest
-        self.downloaded = 0
         self._store = store
         self._context = context
         self._ends = np.cumsum([max(0, shard.tokens - 1) // context for shard in index.shards])
         self.rows = int(self._ends[-1]) if index.shards else 0
         self._is_closed = threading.Event()
-        self._lock = threading.Lock()
         self._is_away = False
 
     @property
@@ -183,8 +180,6 @@ class Corpus:
                 pause = min(2 * pause, _LONGEST_PAUSE)
             else:
                 self._is_away = False
-                with self._lock:
-                    self.downloaded += len(data)
                 return data
 
     def _try_to_get(self, name: str, span: tuple[int, int], file_bytes: int) -> bytes:
