@@ -50,6 +50,12 @@ def _spread(shard: np.ndarray, is_source: bool) -> np.ndarray:
     return np.frombuffer(data, shard.dtype).reshape(shard.shape)
 
 
+def is_on_a_card(leaf: object) -> bool:
+    """Whether an array or a sharded shape belongs to an accelerator."""
+    devices = getattr(getattr(leaf, "sharding", None), "device_set", ())
+    return any(device.platform != "cpu" for device in devices)
+
+
 def is_on_host(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and leaf.sharding.memory_kind == "pinned_host"
 

@@ -34,12 +34,14 @@ class Part(NamedTuple):
         kind: Parts of one kind and shape have the same program.
         recipe: Its payload is a list of fields. Its outer state has one array a leaf, or none.
         fields: Packed in the order of the parts, they are the whole model's payload.
+        has_layers: Whether it is one leaf, whose first axis counts matrices that are treated apart.
     """
 
     positions: tuple[int, ...]
     kind: Hashable
     recipe: "Recipe"
     fields: Sequence[packing.Field]
+    has_layers: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,12 +12,14 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
+from benchmarks import h100, shapes
+from benchmarks.sites import memory
 from demo_optax._base import _host
 from demo_optax._layout import _shards, _stacks
 from demo_optax.compression import strips
-from demo_optax.rounds.equations import Shared
+from demo_optax.rounds.equations import Own, Shared
 from demo_optax.sites._interface import Contribution, RoundToLand
-from demo_optax.sites.device import round_programs, step_counter
+from demo_optax.sites.device import layer_by_layer, round_programs, step_counter, trainer_state
 from demo_optax.sites.device.program_cache import ProgramCache
 from tests.helpers import assert_close, assert_equal, at, make_mesh, place, random_tree, save
 from tests.release.test_stores import ARCHIVES, weights
@@ -76,11 +78,26 @@ def test_leaf_by_leaf_on_shards_gives_the_bytes_and_the_weights_of_the_whole(
 
     payloads, results = a_round(1, jax.device_put)
     monkeypatch.setattr(strips, "ENTRIES_AT_ONCE", 2**12)
+    monkeypatch.setattr(layer_by_layer, "ENTRIES_AT_ONCE", 2**12)
     mesh = make_mesh(explicit, x=2, y=2)
     monkeypatch.setattr(round_programs, "MOST_AT_ONCE", 0)
     same_payloads, same_results = a_round(3, lambda x: place(x, mesh, SPECS))
     assert same_payloads == payloads and results[0].rounds == 1
     assert_close(same_results, results, atol=1e-6)
+
+
+@pytest.mark.long
+def test_on_a_cpu_sync_needs_under_one_copy_of_a_stacked_leaf_and_a_step_under_two(monkeypatch):
+    monkeypatch.setattr(h100, "compile_jitted", lambda fn, *args, **_: fn.lower(*args).compile())
+    leaf = jax.ShapeDtypeStruct((24, 1024, 1024), "float32")
+    params = shapes.on_mesh({"w": leaf}, make_mesh(fsdp=1), P())
+    tx = dx.local_demo(0.1, **memory.RARE, **memory.LEAN, overlap=4)
+    needs = dict(memory.sync_programs(tx, params, donate=True))
+    own = Own([leaf.update(dtype="bfloat16")], None, 0.25)
+    check = jax.jit(trainer_state._are_changed).lower([leaf], own, Shared([leaf], None, 0))
+    size = memory.on_device(params)
+    assert max(*needs.values(), memory.extra(check.compile())) < size
+    assert memory.extra(memory.compiled_step(memory.site_tx(tx, params), params)) < 2 * size
 
 
 @pytest.mark.usefixtures("all_leaves_are_large")
@@ -90,7 +107,7 @@ def test_a_released_store_loads_leaf_by_leaf(tmp_path):
     assert_close(loaded, weights(tmp_path / "loaded.npz"))
 
 
-@pytest.mark.usefixtures("all_leaves_are_large")
+@pytest.mark.usefixtures("all_leaves_are_large", "as_on_a_card")
 @pytest.mark.parametrize("make", [local_demo, functools.partial(diloco, delay=1)])
 @pytest.mark.long
 def test_a_site_that_donates_frees_its_arguments_and_trains_the_same(make, tmp_path):
@@ -114,6 +131,7 @@ def test_a_site_that_donates_frees_its_arguments_and_trains_the_same(make, tmp_p
     assert_close(state.shared, on_a_mesh(make(axis_name="dp"), 1, 12))
 
 
+@pytest.mark.usefixtures("as_on_a_card")
 @pytest.mark.long
 def test_a_site_that_donates_may_stand_in_wrappers(tmp_path):
     def run(donate):

@@ -76,7 +76,8 @@ class Configuration:
             own = Configuration(self.settings, tuple(self.leaves[i] for i in positions))
             unpacked = SignCodes(self.settings.top_k, own.views, own.tables)
             recipe = dataclasses.replace(own.recipe(), exchange=unpacked)
-            parts.append(Part(positions, own.leaves, recipe, codes.fields))
+            has_layers = len(positions) == 1 and 0 in own.views[0].stack
+            parts.append(Part(positions, own.leaves, recipe, codes.fields, has_layers))
         return parts
 
 

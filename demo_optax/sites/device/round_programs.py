@@ -16,7 +16,8 @@ from demo_optax.optimizers.local_demo import OUTER_NUMBERS, configuration_of
 from demo_optax.rounds import codec
 from demo_optax.rounds.equations import Recipe, Shared
 from demo_optax.sites._interface import Bytes, Contribution, ModelFacts, RoundToLand
-from demo_optax.sites.device.parts import PartFunctions, Senders, SomeLeaves, WholeModel
+from demo_optax.sites.device.part_functions import PartFunctions, Senders
+from demo_optax.sites.device.parts import SomeLeaves, WholeModel
 from demo_optax.sites.device.program_cache import ProgramCache
 from demo_optax.sites.device.wire import Inboxes, PackedWire, PlainWire
 

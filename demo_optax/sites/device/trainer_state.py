@@ -133,21 +133,25 @@ def _own_weights(dtypes: list[_trees.Static], own: Own, shared: Shared) -> Leave
 
 
 def _largest(x: jax.Array) -> jax.Array:
-    return jnp.abs(x.astype(jnp.float32)).max(initial=0)
+    """The largest magnitude. XLA:CPU would store `abs(x)` in float32 before it reduces that."""
+    if x.dtype == jnp.bfloat16:
+        # Numbers of one sign are in the order of their bits.
+        return jnp.abs(x).view(jnp.uint16).max(initial=0).view(x.dtype).astype(jnp.float32)
+    return jnp.maximum(x.max(initial=0), -x.min(initial=0))
 
 
 def _are_changed(given: Leaves, own: Own, shared: Shared) -> jax.Array:
     """For each leaf, whether it lies further from the site's own weights than rounding explains."""
     largest_step = jnp.max(jnp.array(list(map(_largest, jax.tree.leaves(own.progress)))))
 
-    def is_changed(x: jax.Array, expected: jax.Array) -> jax.Array:
+    def is_changed(x: jax.Array, expected: jax.Array, weights: jax.Array) -> jax.Array:
         resolution = jnp.finfo(x.dtype)
-        rounding = 4 * float(resolution.eps) * (_largest(expected) + largest_step)
+        rounding = 4 * float(resolution.eps) * (_largest(weights) + 2 * largest_step)
         rounding += _ROUNDING_OF_AN_UPDATE * largest_step + float(resolution.tiny)
-        return _largest(x - expected) > rounding
+        return jnp.any(jnp.abs(x - expected) > rounding)
 
     expected = jax.tree.leaves(equations.own_weights(own, shared))
-    return jnp.array(list(map(is_changed, given, expected)))
+    return jnp.array(list(map(is_changed, given, expected, jax.tree.leaves(shared.weights))))
 
 
 def refuse_changed_params(given: ByName, learner: DeviceLearner) -> None:
@@ -184,6 +188,8 @@ def put_back(
 def _with_unread_arrays_on_the_host(state: SiteState) -> SiteState:
     """A step does not read the shared optimizer's state or the outbox."""
     weights = jax.tree.leaves(state.shared)
+    if not any(map(_host.is_on_a_card, weights)):
+        return state  # On a CPU, the move would free nothing and cost a copy.
 
     def move(leaf: jax.Array) -> jax.Array:
         # Moving ties an array to its devices, so it must be on those of the weights.
