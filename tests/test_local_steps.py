@@ -77,11 +77,12 @@ def test_local_demo_matches_the_reference(overlap, top_k, outer_momentum, embedd
     "every, more, momentum, whole_step",
     [
         (16, {}, 0.05, 1),
-        (2, {"delay": 1}, 0, 1),
-        (16, {"delay": 1}, 0, 0.5),
-        (16, {"overlap": 16}, 0, 0.5),
-        (16, {"overlap": 4}, 0.05 * 15 / 16, 13 / 16),
-        (16, {"top_k": 4096}, 0.75, 0.72),
+        (2, {"delay": 1}, 0, 0.75),
+        (16, {"delay": 1}, 0, 0.375),
+        (16, {"overlap": 16}, 0, 0.375),
+        (16, {"overlap": 4}, 0.05 * 15 / 16, 15 / 16),
+        (16, {"top_k": 168}, 0.28, 0.87),
+        (16, {"top_k": 4096}, 0.75, 0.62),
     ],
 )
 def test_a_late_or_well_aimed_shared_step_stays_short(every, more, momentum, whole_step):

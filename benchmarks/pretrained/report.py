@@ -20,7 +20,7 @@ def rows(runs: list[measure.Row]) -> list[measure.Row]:
         gain = (before["new text"] - run["new text"]) / (before["new text"] - best)
         name, saving, in_all = run["variant"], 1, 1
         if name == "sites":
-            name = f"two sites, embedding_gain={run['settings']['embedding_gain']:g}"
+            name = f"two sites, every={run['settings']['every']}"
             saving = run["gradients, MB"] / run["payloads, MB"]
             in_all = run["gradients, MB"] / statistics.mean(run["uploads, MB"])
         return {

@@ -117,7 +117,8 @@ class Workload:
         status = dx.sites.status(flags["store"])
         found = self.losses(dx.sites.load(flags["store"], params=self.shapes))
         plan = dx.plan(dx.sites.describe(flags["store"]).tx, self.shapes)
-        settings = {"embedding_gain": run.FOR_PRETRAINED_WEIGHTS["embedding_gain"]} | settings
+        record = run.in_store(flags["store"]).record
+        settings = {"rate": record.learning_rate, "every": record.every} | settings
         return {"variant": "sites", "settings": settings, **found} | {
             "tokens": status.tokens,
             "gradients, MB": plan.dense_upload * args.steps / 1e6,

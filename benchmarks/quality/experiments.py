@@ -61,9 +61,9 @@ _RARE = {"every": 16, "top_k": 168}
 _LEAN = {"fast_muon": True, "state_dtype": "bfloat16"}
 LOCAL_DEMO = {
     "AdamW": ADAMW,
-    "defaults": Run("local_demo", 0.012),
-    "delay=1": Run("local_demo", 0.012, {"delay": 1}),
-    "every=16, top_k=168": Run("local_demo", 0.012, _RARE),
+    "defaults": Run("local_demo", 0.01),
+    "delay=1": Run("local_demo", 0.01, {"delay": 1}),
+    "every=16, top_k=168": Run("local_demo", 0.01, _RARE),
     "those, overlap=4": Run("local_demo", 0.01, _RARE | {"overlap": 4}),
     "those, overlap=4, lean": Run("local_demo", 0.01, _RARE | {"overlap": 4} | _LEAN),
 }

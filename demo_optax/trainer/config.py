@@ -67,12 +67,12 @@ class RunConfig:
         model: A name on the Hugging Face hub, or a folder.
         from_scratch: Takes only the model's configuration and tokenizer.
         steps: The run's length.
-        learning_rate: The peak rate. By default 0.0003, or from scratch 0.08/√width.
+        learning_rate: The peak rate. By default 0.012/√width, or from scratch 0.08/√width.
         embedding_gain: A factor on the embedding's rate. By default 0.2, or 1 from scratch.
         weight_decay: By default 0, or from scratch 0.7/(rate × steps), up to 0.1.
         context: Tokens in a row. By default 2048.
         held_out: Rows of each source to validate on. By default 64.
-        every: Steps in a round. By default 16.
+        every: Steps in a round. By default 16, or 8 in a run of up to 256, or 4 up to 128.
         overlap: Steps for a round's transfer. By default a quarter of a round.
         top_k: Coefficients that are sent of each 4,096. By default 168.
         keep_every: Steps between milestones that are never deleted.
@@ -244,7 +244,7 @@ def _as_a_trial(config: TrainConfig) -> TrainConfig:
     """What two sites on a laptop get. They train on the source of Python's own library."""
     library = Path(sysconfig.get_path("stdlib"))
     if config.run.model:
-        config = config.with_defaults(out="runs/pretrained", steps=16, every=4, top_k=64)
+        config = config.with_defaults(out="runs/pretrained", steps=16, top_k=64)
         config = config.with_defaults(held_out=8)
         texts = library.glob("[a-c]*.py")
     else:

@@ -16,8 +16,9 @@ from demo_optax.trainer.model import architecture, hub, small
 
 RECORD = "training.json"
 FORMAT = 2
-DEFAULTS = {"context": 2048, "held_out": 64, "every": 16, "top_k": 168}
-FOR_PRETRAINED_WEIGHTS = {"learning_rate": 3e-4, "embedding_gain": 0.2, "weight_decay": 0.0}
+DEFAULTS = {"context": 2048, "held_out": 64, "top_k": 168}
+FOR_PRETRAINED_WEIGHTS = {"embedding_gain": 0.2, "weight_decay": 0.0}
+_PRETRAINED_RATE_AT_WIDTH_1 = 0.012
 # From scratch: the rate at a width of 1, and the rate times the weight decay times the steps.
 _RATE_AT_WIDTH_1 = 0.08
 _TOTAL_DECAY = 0.7
@@ -152,14 +153,21 @@ def _refuse_other(flags: RunConfig, run: Run) -> None:
             )
 
 
+def _steps_in_a_round(flags: RunConfig) -> int:
+    """A round sends 4% of the coefficients, so a run needs about 32 to send what it learns."""
+    shortest = max((flags.steps or math.inf) / 32, flags.overlap or 0)
+    return next((every for every in (4, 8) if every >= shortest), 16)
+
+
 def _new(flags: RunConfig) -> Run:
     files = hub.small_files(flags.model) if flags.model else small.files()
     model = architecture.read(files["config.json"])
-    values: dict[str, Any] = DEFAULTS | _given(flags)
+    values: dict[str, Any] = DEFAULTS | {"every": _steps_in_a_round(flags)} | _given(flags)
     if flags.from_scratch:
         rate = values.setdefault("learning_rate", _RATE_AT_WIDTH_1 / math.sqrt(model.width))
         decay = _TOTAL_DECAY / (rate * (flags.steps or 1)) if rate else 0.0
         values = {"embedding_gain": 1.0, "weight_decay": min(decay, _MOST_WEIGHT_DECAY)} | values
+    values.setdefault("learning_rate", _PRETRAINED_RATE_AT_WIDTH_1 / math.sqrt(model.width))
     values = FOR_PRETRAINED_WEIGHTS | {"overlap": math.ceil(values["every"] / 4)} | values
     record = Record(format=FORMAT, **values)
     if record.overlap > record.every:

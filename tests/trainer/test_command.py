@@ -219,6 +219,15 @@ def test_the_overlap_follows_the_length_of_a_round(every, overlap):
     assert recipe.given_settings().overlap == overlap
 
 
+@pytest.mark.parametrize(
+    "flags, every",
+    [("--steps 128", 4), ("--steps 256", 8), ("--steps 257", 16), ("--steps 9 --overlap 5", 8)],
+)
+def test_a_short_run_has_shorter_rounds(flags, every):
+    flags = ["--model", str(MODEL), "--context", "16", *flags.split()]
+    assert run.find(commands.parse("plan", flags)).record.every == every
+
+
 @pytest.mark.slow
 def test_the_trial_goes_on_when_one_of_its_two_sites_is_killed(tmp_path):
     words = [sys.executable, *PROGRAM, "train", *RUN, "--steps", 400, "--grace", 2]

@@ -19,10 +19,10 @@ OUTER_NUMBERS = ("outer_momentum", "outer_gain")
 RULES = 2
 # What is not sent acts as a momentum. With more coefficients little is left, so the outer momentum
 # takes over, and a round's whole step is better aimed and must be shorter. So must the look-ahead.
-_TOP_KS = (168, 512, 1024, 2048)
-_OUTER_MOMENTA = (0.05, 0.2, 0.5, 0.75)
-_WHOLE_STEPS = (1.0, 0.8, 0.75, 0.72)
-_LOOKAHEADS = (0.25, 0.17, 0.155, 0.15)
+_TOP_KS = (32, 168, 512, 1024, 2048)
+_OUTER_MOMENTA = (0.05, 0.28, 0.35, 0.5, 0.75)
+_WHOLE_STEPS = (1.0, 0.87, 0.7, 0.65, 0.62)
+_LOOKAHEADS = (0.25, 0.23, 0.17, 0.155, 0.15)
 
 
 def _for_top_k(top_k: int, values: tuple[float, ...]) -> float:
@@ -37,7 +37,7 @@ def _outer_momentum(timing: Timing, top_k: int) -> float:
 def _outer_gain(timing: Timing, top_k: int, outer_momentum: Scalar) -> Scalar:
     """A late step overshoots sooner."""
     late = timing.overlap / timing.every
-    damping = min(1, 2 / math.sqrt(max(1, timing.overlap))) * (1 - late * (1 - late))
+    damping = min(1, 2 / math.sqrt(max(1, timing.overlap))) * (1 - late / 4)
     return (1 - outer_momentum) * (damping * _for_top_k(top_k, _WHOLE_STEPS))
 
 

@@ -144,14 +144,14 @@ def local_demo(
             metadata. A leaf with None takes the embeddings' rule, or the vectors' if it is one.
         momentum: The decay of each worker's momentum, in [0, 1).
         outer_momentum: The decay of the shared momentum, in [0, 1). What is not sent acts as a
-            momentum, so the default rises from 0.05 at a `top_k` of 168 to 0.75 at 2,048. So does
+            momentum, so the default rises from 0.05 at a `top_k` of 32 to 0.75 at 2,048. So does
             an overlap, and it is multiplied by `1 − f²`, with `f = overlap/every`. With 0 none is
             stored, which leaves two float32 copies of the weights in place of three.
-        outer_gain: The size of the shared step. By default `1 − outer_momentum`, and up to 28% less
-            for a `top_k` above 168. A late step overshoots sooner, so that is multiplied by
-            `min(1, 2/√overlap)` and by `1 − f·(1 − f)`.
+        outer_gain: The size of the shared step. By default `1 − outer_momentum`, and up to 38% less
+            for a `top_k` above 32. A late step overshoots sooner, so that is multiplied by
+            `min(1, 2/√overlap)` and by `1 − f/4`.
         lookahead: The share of its progress that a worker differentiates at, in [0, 1]. The default
-            falls from 0.25 at a `top_k` of 168 to 0.15 at 2,048.
+            falls from 0.25 at a `top_k` of 32 to 0.15 at 2,048.
         decay: What the progress is multiplied by in each step, in [0, 1]. By default
             `1 − 0.025/√every`.
         state_dtype: That of a worker's own momentum and progress: float32, or bfloat16, which is

@@ -92,10 +92,9 @@ class LayerByLayer(PartFunctions):
 
         def of_a_turn(turn: jax.Array, arrays: PyTree) -> PyTree:
             own = [group._replace(inbox=self._take(group.inbox, turn, 1)) for group in groups]
-            weights, outer, _ = self._of_a_turn.land(
-                Shared(*arrays, shared.rounds), round, own, numbers
-            )
-            return weights, outer
+            before = Shared(arrays[0], arrays[1], shared.rounds)
+            after = self._of_a_turn.land(before, round, own, numbers)
+            return after.weights, after.outer
 
         weights, outer = self._in_place(of_a_turn, (shared.weights, shared.outer))
         anyone = sum(group.weights.sum() for group in groups) > 0
