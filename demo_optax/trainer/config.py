@@ -244,7 +244,7 @@ def _as_a_trial(config: TrainConfig) -> TrainConfig:
     """What two sites on a laptop get. They train on the source of Python's own library."""
     library = Path(sysconfig.get_path("stdlib"))
     if config.run.model:
-        config = config.with_defaults(out="runs/pretrained", steps=16, top_k=64)
+        config = config.with_defaults(out="runs/pretrained", steps=16, every=4, top_k=64)
         config = config.with_defaults(held_out=8)
         texts = library.glob("[a-c]*.py")
     else:
