@@ -139,12 +139,17 @@ def _per_shard(
     return _compat.shard_map(fn, in_specs=specs, out_specs=_shards.spec(result), axis_names=names)
 
 
+def rows_at_once(rows: int, entries: int, limit: int) -> int:
+    """The most rows of that many entries that divide `rows` and fit the limit, and at least 1."""
+    fitting = max(1, min(rows, limit // entries))
+    return max(n for n in range(1, fitting + 1) if rows % n == 0)
+
+
 def _in_turn(fn: Callable[..., Tree], arrays: Sequence[jax.Array], entries: int) -> Tree:
     """`fn` of arrays with a row for each strip of that many entries."""
     strips = len(arrays[0])
-    fitting = max(1, ENTRIES_AT_ONCE // entries)
-    if strips <= fitting:
+    size = rows_at_once(strips, entries, ENTRIES_AT_ONCE)
+    if size >= strips:
         return fn(*arrays)
-    size = max(n for n in range(1, fitting + 1) if strips % n == 0)
     results = lax.map(lambda xs: fn(*xs), [x.reshape(-1, size, *x.shape[1:]) for x in arrays])
     return jax.tree.map(lambda y: y.reshape(strips, *y.shape[2:]), results)

@@ -16,6 +16,7 @@ from jax import lax
 from demo_optax._base import _trees
 from demo_optax._base._types import PyTree, Scalar, Tree
 from demo_optax._compiler import _xla
+from demo_optax.compression import strips
 from demo_optax.exchange.protocol import Payload
 from demo_optax.rounds.equations import Shared
 from demo_optax.sites.device.part_functions import PartFunctions, Senders
@@ -39,8 +40,7 @@ class LayerByLayer(PartFunctions):
     @functools.cached_property
     def _layers_at_once(self) -> int:
         layers, *rest = self.layout.splits[0].shape
-        fitting = max(1, ENTRIES_AT_ONCE // math.prod(rest))
-        return max(n for n in range(1, min(fitting, layers) + 1) if layers % n == 0)
+        return strips.rows_at_once(layers, math.prod(rest), ENTRIES_AT_ONCE)
 
     @property
     def _turns(self) -> int:
