@@ -164,6 +164,15 @@ def test_a_lasting_error_is_raised_with_the_stores_own_code(fails, failure, serv
         train(site, 10**6, 0, params, state)
 
 
+def test_a_refused_check_of_the_run_is_raised_with_the_stores_own_code(server, monkeypatch):
+    monkeypatch.setattr(store_module, "CONFIRMATION_SECONDS", 0)
+    store = Store(bucket(server), runtime.Runtime())
+    store.bind(object())
+    server.fault = lambda method, key, user: (400, "ExpiredToken")
+    with pytest.raises(OSError, match=r"400 .*: ExpiredToken"):
+        store.put("a", b"")
+
+
 @pytest.mark.long
 def test_credentials_are_renewed_without_a_restart(server):
     users = ["old"]

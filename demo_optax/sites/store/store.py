@@ -105,6 +105,10 @@ class Store:
             if self._open(keys.RUN) is None:
                 raise self._stop("has been emptied") from None
             return
+        except backend.FAILURES as error:
+            if Failure.of(error).lasting:
+                self._open(keys.RUN)  # This fails with the store's own code, which a HEAD lacks.
+            raise
         if version != self._run_version:
             data = self.get(keys.RUN, LONGEST_RECORD)
             if data is None:
