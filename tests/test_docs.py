@@ -95,12 +95,12 @@ def test_the_readmes_figures_are_the_records():
     memory = [x for x in pages.rows("site_memory.json", "Peak") if x["model"] == "8B"]
     peaks = [next(x["× AdamW"] for x in memory if word in x["settings"]) for word in ("lean", "KL")]
     assert numbers(r"([\d.]+)× AdamW's memory, or ([\d.]+)×") == pytest.approx(peaks, abs=0.005)
-    ours, adamw, muon = (
+    adamw, *losses = (
         float(row("scaling.json", "Losses", name)["0.4M"].split()[0])
-        for name in ("local_demo 16/168", "AdamW", "Muon")
+        for name in ("AdamW", "local_demo 16/168", "local_demo 16/168, KL-Shampoo", "KL-Shampoo")
     )
-    gaps = numbers(r"([\d.]+) ahead of AdamW and ([\d.]+) behind dense Muon")
-    assert gaps == pytest.approx([adamw - ours, ours - muon], abs=0.0011)
+    gaps = numbers(r"([\d.]+) ahead of AdamW, or ([\d.]+) with .*? ends ([\d.]+) ahead")
+    assert gaps == pytest.approx([adamw - loss for loss in losses], abs=0.0011)
 
 
 def test_the_guides_warnings_are_the_codes():
