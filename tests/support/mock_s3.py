@@ -90,7 +90,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.wfile.write(body[start : start + _CHUNK])
 
     def _fail(self, status: int, code: str) -> None:
-        self._reply(status, f"<Error><Code>{code}</Code><Message>No.</Message></Error>".encode())
+        error = f"<Error><Code>{code}</Code><Message>No.</Message></Error>"
+        self._reply(status, f'<?xml version="1.0" encoding="UTF-8"?>\n{error}'.encode())
 
     def _body(self) -> bytes:
         body, size = bytearray(), int(self.headers.get("Content-Length", 0))

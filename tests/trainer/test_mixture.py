@@ -162,5 +162,13 @@ def test_a_bucket_that_is_away_is_waited_for_and_one_that_refuses_is_named(trill
     server.fault = lambda *request: next(failures, None)
     assert corpus.row(5).tokens.all()
     server.fault = lambda *request: (403, "AccessDenied")
-    with pytest.raises(ValueError, match="tokens-00000.*give the right to read it"):
+    with pytest.raises(ValueError, match="tokens-00000.*: AccessDenied.*give the right to read"):
         corpus.row(5)
+
+
+def test_a_wait_for_the_data_names_the_buckets_own_code(trillion, tmp_path, caplog):
+    server, address = trillion
+    corpus = opened(tmp_path, data=(address,))[0].shared[0].corpus
+    server.fault = lambda *request: None if caplog.messages else (400, "ExpiredToken")
+    assert corpus.row(5).tokens.all()
+    assert caplog.messages[0].endswith("400 Bad Request: ExpiredToken")

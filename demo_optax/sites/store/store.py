@@ -97,7 +97,7 @@ class Store:
             return
         began = self.runtime.now()
         try:
-            version = backend.version(self.objects.head(keys.RUN))
+            version = backend.version(self._head(keys.RUN))
         except FileNotFoundError:
             if self.may_vanish:
                 raise
@@ -105,10 +105,6 @@ class Store:
             if self._open(keys.RUN) is None:
                 raise self._stop("has been emptied") from None
             return
-        except backend.FAILURES as error:
-            if Failure.of(error).lasting:
-                self._open(keys.RUN)  # This fails with the store's own code, which a HEAD lacks.
-            raise
         if version != self._run_version:
             data = self.get(keys.RUN, LONGEST_RECORD)
             if data is None:
@@ -198,14 +194,20 @@ class Store:
 
     def _exists(self, key: str) -> bool:
         try:
-            return bool(self.objects.head(key))
-        except FileNotFoundError:
+            return bool(self._head(key))
+        except FileNotFoundError as error:
+            if Failure.of(error).lasting:
+                raise
             return False
+
+    def _head(self, key: str) -> "ObjectMeta":
+        try:
+            return self.objects.head(key)
         except backend.FAILURES as error:
             if not Failure.of(error).lasting:
                 raise
-            # The answer to a HEAD has no room for the store's own code.
-            return self._open(key) is not None
+        # The answer to a HEAD has no room for the store's own code, and that to a GET has.
+        return self.objects.get(key).meta
 
     def _write(self, key: str, data: bytes, mode: Mode) -> bool:
         try:

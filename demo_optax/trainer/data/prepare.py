@@ -151,7 +151,7 @@ def _write_or_explain(inputs: Inputs, store: ObjectStore, address: str) -> None:
         _write(inputs, store, address)
     except shards.FAILURES as error:
         raise OSError(
-            f"{address} was not written ({shards.first_line(error)}). Check the room and the "
+            f"{address} was not written ({shards.cause(error)}). Check the room and the "
             "rights there and in TMPDIR. The same command then goes on."
         ) from None
 

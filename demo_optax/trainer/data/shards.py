@@ -7,6 +7,7 @@ column, with the flags below. Each file's name ends in the start of its SHA-256.
 
 import hashlib
 import logging
+import re
 import threading
 from typing import Annotated, Literal
 
@@ -72,8 +73,11 @@ class Index(msgspec.Struct, frozen=True):
         return HEADER_BYTES + shard.tokens * np.dtype(self.dtype).itemsize * (1 + shard.has_flags)
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().splitlines()[0]
+def cause(error: Exception) -> str:
+    """One line, with a bucket's own code and without its answer, which may quote a token."""
+    summary = str(error).strip().splitlines()[0].partition(": <")[0]
+    code = re.search(r"<Code>(\w+)", str(error))
+    return f"{summary}: {code[1]}" if code else summary
 
 
 def read_index(store: ObjectStore, address: str) -> tuple[Index, str] | None:
@@ -85,7 +89,7 @@ def read_index(store: ObjectStore, address: str) -> tuple[Index, str] | None:
         return None
     except FAILURES as error:
         raise ValueError(
-            f"{address} cannot be read ({first_line(error)}). Check the address, and set the "
+            f"{address} cannot be read ({cause(error)}). Check the address, and set the "
             "credentials as for a store. For a public bucket on S3, set AWS_SKIP_SIGNATURE=true."
         ) from None
     if b"demo_optax_tokens" not in data[:100]:
@@ -168,13 +172,13 @@ class Corpus:
                 data = self._try_to_get(name, span, file_bytes)
             except _LASTING as error:
                 raise ValueError(
-                    f"{self.address}/{name} cannot be read ({first_line(error)}). Put it back, or "
+                    f"{self.address}/{name} cannot be read ({cause(error)}). Put it back, or "
                     "give the right to read it."
                 ) from None
             except FAILURES as error:
                 if pause > 1 and not self._is_away:
                     self._is_away = True
-                    log.warning("Waiting for the data, which is away: %s", first_line(error))
+                    log.warning("Waiting for the data, which is away: %s", cause(error))
                 if self._is_closed.wait(pause):
                     raise
                 pause = min(2 * pause, _LONGEST_PAUSE)
@@ -186,9 +190,12 @@ class Corpus:
         try:
             found = self._store.get(name, options={"range": span})
             size = found.meta["size"]
-        except obstore.exceptions.GenericError:
+        except obstore.exceptions.GenericError as error:
             # A range beyond a file's end fails as a link does.
-            size = self._store.head(name)["size"]
+            try:
+                size = self._store.head(name)["size"]
+            except obstore.exceptions.GenericError:
+                raise error from None  # The answer to a HEAD lacks the bucket's own code.
             if size == file_bytes:
                 raise
         if size != file_bytes:
