@@ -20,7 +20,8 @@ def rows(runs: list[measure.Row]) -> list[measure.Row]:
         gain = (before["new text"] - run["new text"]) / (before["new text"] - best)
         name, saving, in_all = run["variant"], 1, 1
         if name == "sites":
-            name = f"two sites, every={run['settings']['every']}"
+            others = (f"{x}={y}" for x, y in run["settings"].items() if x != "rate")
+            name = ", ".join(["two sites", *others])
             saving = run["gradients, MB"] / run["payloads, MB"]
             in_all = run["gradients, MB"] / statistics.mean(run["uploads, MB"])
         return {

@@ -42,13 +42,13 @@ def diloco(
 DENSE, OURS, PEER = "AdamW, bfloat16", "local_demo", "DiLoCo"
 ENTRANTS: dict[str, Callable[..., Any]] = {DENSE: adamw, OURS: local_demo, PEER: diloco}
 _OURS = {"peak": 0.002, "every": 16, "overlap": 4}
-# For each link's Mbit/s, those that were soonest on seed 0.
+# For each link's Mbit/s. DiLoCo's hide the link at 60 ms a step, and suit no other speed as well.
 SETTINGS: dict[str, dict[int, Settings]] = {
     DENSE: {20: {"peak": 0.001}, 100: {"peak": 0.001}},
     OURS: {20: _OURS, 100: _OURS},
     PEER: {
-        20: {"peak": 0.0005, "every": 48, "overlap": 48, "momentum": 0.0},
-        100: {"peak": 0.0005, "every": 48, "overlap": 12, "momentum": 0.5},
+        20: {"peak": 0.0005, "every": 128, "overlap": 128, "momentum": 0.0},
+        100: {"peak": 0.0005, "every": 48, "overlap": 48, "momentum": 0.0},
     },
 }
 

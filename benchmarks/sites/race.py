@@ -16,8 +16,8 @@ from benchmarks.sites import contest, network
 from benchmarks.sites.contest import DENSE, OURS, PEER
 from tests.support import stores
 
-# The timed steps. As many come before them, which compile and fill the link.
-TIMED = {DENSE: 4, OURS: 64, PEER: 96}
+# As many come before the timed ones, which compile and fill the link. AdamW's round is a step.
+TIMED_ROUNDS = {DENSE: 4, OURS: 4, PEER: 2}
 
 
 def run_both(
@@ -54,7 +54,8 @@ def step_times(found: dict[str, Any], args: argparse.Namespace) -> dict[str, dic
 
         def settings(name: str, speed: str, store: str | None, **more: Any) -> dict[str, Any]:
             own = {"name": name, "settings": found[name][speed]["settings"], "store": store}
-            steps = {"untimed": TIMED[name], "steps": 2 * TIMED[name], "quorum": 2}
+            timed = TIMED_ROUNDS[name] * own["settings"].get("every", 1)
+            steps = {"untimed": timed, "steps": 2 * timed, "quorum": 2}
             return vars(args) | own | steps | more
 
         for i, (name, megabits) in enumerate(itertools.product(found, args.megabits)):
