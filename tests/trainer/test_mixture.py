@@ -162,7 +162,7 @@ def test_a_bucket_that_is_away_is_waited_for_and_one_that_refuses_is_named(trill
     server.fault = lambda *request: next(failures, None)
     assert corpus.row(5).tokens.all()
     server.fault = lambda *request: (403, "AccessDenied")
-    with pytest.raises(ValueError, match="tokens-00000.*: AccessDenied.*give the right to read"):
+    with pytest.raises(ValueError, match="tokens-00000.*: AccessDenied.*give the right to read it"):
         corpus.row(5)
 
 
