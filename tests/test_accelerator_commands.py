@@ -36,7 +36,7 @@ def test_the_checks_and_timings_give_one_record(tmp_path, monkeypatch):
     for row in record["Targets for an H100"]:
         assert row["ratio"] == pytest.approx(times[row["update"]] / times[row["against"]], rel=0.02)
     assert [row["update"] for row in record["Targets for an H100"]] == list(command.TARGETS)
-    assert [row["optimizer"] for row in record["A site"]] == ["AdamW", "site"]
+    assert [row["optimizer"] for row in record["A site"]] == list(llama.OPTIMIZERS)
 
 
 def test_a_card_gets_the_largest_llama_that_it_holds_and_each_target_can_fail():

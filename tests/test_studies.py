@@ -82,7 +82,7 @@ def test_a_study_refuses_to_go_on_with_another_text(tmp_path):
     records.append(out, records.load(pages.RESULTS / "scaling.jsonl")[0])
     flags = ["--generations", "1", "--text", str(ROOT / "LICENSE"), "--out", str(out)]
     with pytest.raises(SystemExit, match="another text.*another --out"):
-        command.main(["AdamW", "tiny", *flags])
+        command.main(["AdamW", records.load(out)[0].size, *flags])
     assert len(records.load(out)) == 1
 
 

@@ -4,11 +4,11 @@ It also trains the largest Llama that the card holds on a site, beside AdamW. Wi
 it times `demo-optax train` beside transformers.
 """
 
-import contextlib
+import argparse
 import importlib.util
-import io
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from benchmarks import measure, shapes, updates
 from benchmarks.accelerator import checks, llama
 from benchmarks.trainer import speed
 
+PARTS = ("trainer", "site", "checks", "updates")
 TIMED = {"optax.adamw": updates.STOCK["optax.adamw"]} | updates.DEMO | updates.MUON | updates.ONEBIT
 # Each is meant to take at most so many times another's time on an H100.
 TARGETS = {
@@ -44,43 +45,47 @@ def verdicts(rows: list[measure.Row]) -> list[measure.Row]:
     ]
 
 
-def main() -> None:
-    parser = measure.parser(__doc__, "accelerator")
-    parser.add_argument("--tiny", action="store_true", help="only shows that the command works")
-    args = parser.parse_args()
-    start = time.monotonic()
-    # These have processes of their own, so they come before this one takes the card.
-    trainer = []
-    if importlib.util.find_spec("torch"):
-        trainer = [speed.row(name) for name in (["tiny"] if args.tiny else ["6M", "135M"])]
-    else:
+def measurements(args: argparse.Namespace) -> Iterator[tuple[str, measure.Row]]:
+    """Each row with its table. The first parts have processes of their own, which need the card."""
+    if "trainer" in args.parts and importlib.util.find_spec("torch"):
+        for name in ["tiny"] if args.tiny else ["6M", "135M"]:
+            yield "The trainer beside transformers", speed.row(name)
+    elif "trainer" in args.parts:
         print("torch is not installed, so the trainer is not compared with transformers.")
-    sites = llama.rows(args.tiny)
+    if "site" in args.parts:
+        for row in llama.rows(["tiny"] if args.tiny else args.llamas or llama.sizes_for_the_card()):
+            yield "A site", row
     if jax.default_backend() == "cpu":
         print("There is no accelerator here, so the CPU is compared with itself.")
     width = 64 if args.tiny else 1024
-    tables: dict[str, list[measure.Row]] = {"Checks": [], "Update and apply": []}
+    if "checks" in args.parts:
+        for name in checks.OPTIMIZERS:
+            yield "Checks", checks.check(name, width)
+    if "updates" in args.parts:
+        weights = shapes.layer(width)[:1] if args.tiny else shapes.olmo(width)
+        grads = jax.device_put(updates.random_like(weights, 1))
+        for name in TIMED:
+            yield "Update and apply", timed(name, weights, grads, 1 if args.tiny else 5)
 
-    def add(table: str, row: measure.Row) -> None:
-        print(row, flush=True)
-        tables[table].append(row)
-        with contextlib.redirect_stdout(io.StringIO()):
-            save()
 
-    def save() -> None:
-        targets = {"Targets for an H100": verdicts(tables["Update and apply"])}
-        targets |= {"A site": sites, "A site's targets for an H100": llama.verdicts(sites)}
-        targets |= {"The trainer beside transformers": trainer}
-        measure.record(args.out, tables | targets, seconds=time.monotonic() - start, tiny=args.tiny)
-
-    for name in checks.OPTIMIZERS:
-        add("Checks", checks.check(name, width))
-    weights = shapes.layer(width)[:1] if args.tiny else shapes.olmo(width)
-    grads = jax.device_put(updates.random_like(weights, 1))
-    for name in TIMED:
-        add("Update and apply", timed(name, weights, grads, 1 if args.tiny else 5))
-    save()
-    if any("NO" in row.values() for row in tables["Checks"]):
+def main() -> None:
+    parser = measure.parser(__doc__, "accelerator")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="by default all")
+    parser.add_argument("--llamas", nargs="+", choices=shapes.LLAMAS, help="the site's models")
+    parser.add_argument("--tiny", action="store_true", help="only shows that the command works")
+    args = parser.parse_args()
+    start = time.monotonic()
+    tables: dict[str, list[measure.Row]] = {}
+    try:
+        for table, row in measurements(args):
+            print(row, flush=True)
+            tables.setdefault(table, []).append(row)
+    finally:
+        tables["Targets for an H100"] = verdicts(tables.get("Update and apply", []))
+        tables["A site's targets for an H100"] = llama.verdicts(tables.get("A site", []))
+        tables = {title: rows for title, rows in tables.items() if rows}
+        measure.record(args.out, tables, seconds=time.monotonic() - start, tiny=args.tiny)
+    if any("NO" in row.values() for row in tables.get("Checks", [])):
         sys.exit(f"error: a check failed. Please report {args.out}.")
 
 

@@ -19,6 +19,7 @@ OPTIMIZERS = {
     "local_demo": (dx.local_demo(RATE, **ON_AXIS), WITH_MUON),
     "local_demo, delay=1": (dx.local_demo(RATE, every=2, delay=1, **ON_AXIS), WITH_MUON),
     "local_demo, bfloat16": (dx.local_demo(RATE, state_dtype="bfloat16", **ON_AXIS), WITH_MUON),
+    "local_demo, KL-Shampoo": (dx.local_demo(RATE, inner="kl_shampoo", **ON_AXIS), WITH_MUON),
     "DeMo, k=8": (dx.demo(RATE, top_k=8, **ON_AXIS), CLOSE),
     "DeMo, k=32": (dx.demo(RATE, **ON_AXIS), CLOSE),
     "DeMo, recipe": (dx.demo(RATE, update_rule="local_muon", value_bits=1, **ON_AXIS), WITH_MUON),

@@ -7,7 +7,7 @@ import multiprocessing
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -26,19 +26,25 @@ TARGET_SIZE = "1.1B"
 BATCH, TINY_BATCH = (16, 4, 2048), (2, 2, 16)
 # Beside `plan`'s peak, accumulating takes a second gradient and the weights in bfloat16.
 _TRAINERS_BYTES, _ACTIVATIONS = 6, 6e9
+# Each one's inner rule.
+OPTIMIZERS = {"AdamW": None, "site": "muon", "site, KL-Shampoo": "kl_shampoo"}
+_STEP_TARGETS = {"site": 1.05, "site, KL-Shampoo": 1.15}
+# The first two rounds compile. At 1.1B, every root is found again within the next three.
+_FIRST_STEPS, _TIMED_STEPS, _WHOLE = 2 * EVERY, 3 * EVERY, 3
 
 
-def recipe() -> optax.GradientTransformation:
+def recipe(inner: str) -> optax.GradientTransformation:
     rounds = {"every": EVERY, "top_k": 168, "delay": 1}
-    return dx.local_demo(1e-4, **rounds, state_dtype="bfloat16", fast_muon=True)
+    return dx.local_demo(1e-4, **rounds, inner=inner, state_dtype="bfloat16", fast_muon=True)
+
+
+def fits(size: str, memory: float, inner: str = "muon") -> bool:
+    plan = dx.plan(recipe(inner), shapes.llama(size), memory=memory, donate=True)
+    return plan.room.left > _TRAINERS_BYTES * plan.parameters + _ACTIVATIONS
 
 
 def largest_that_fits(memory: float) -> str:
-    def fits(size: str) -> bool:
-        plan = dx.plan(recipe(), shapes.llama(size), memory=memory, donate=True)
-        return plan.room.left > _TRAINERS_BYTES * plan.parameters + _ACTIVATIONS
-
-    return next(filter(fits, reversed(shapes.LLAMAS)), "tiny")
+    return next((size for size in reversed(shapes.LLAMAS) if memory and fits(size, memory)), "tiny")
 
 
 def card_memory() -> float:
@@ -49,6 +55,8 @@ def card_memory() -> float:
 def model(size: str) -> tuple[Callable[[Any, jax.Array], jax.Array], Any]:
     layers, width, hidden, keys, vocabulary = shapes.LLAMAS[size]
     options = {"num_kv_heads": keys // HEAD_SIZE, "tiles": 1, "remat": True, "dtype": jnp.bfloat16}
+    if jax.default_backend() == "gpu":
+        options["attention_fn"] = functools.partial(nn.causal_attention, implementation="cudnn")
     heads, rngs = width // HEAD_SIZE, nnx.Rngs(0)
     graph, blocks = nnx.split(
         nn.Llama(width, hidden, heads, layers, axis_name="tp", rngs=rngs, **options)
@@ -64,44 +72,48 @@ def model(size: str) -> tuple[Callable[[Any, jax.Array], jax.Array], Any]:
     return loss, {"blocks": nnx.as_pure(blocks), "embed": embed, "head": head}
 
 
-def train(size: str, on_a_site: bool) -> measure.Row:
-    """A site takes three rounds, and its last is timed. AdamW takes as many steps as one."""
+def train(size: str, optimizer: str) -> measure.Row:
+    """Steps of one micro-batch show what a site does only now and then, and whole ones the rest."""
     shape = TINY_BATCH if size == "tiny" else BATCH
     tokens = np.random.default_rng(0).integers(shapes.LLAMAS[size][-1], size=shape, dtype=np.int32)
+    inner = OPTIMIZERS[optimizer]
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ("tp",))))
         (loss, params), tx, sync = model(size), optax.adamw(1e-4), lambda *both: both
-        if on_a_site:
+        if inner:
             store = stack.enter_context(tempfile.TemporaryDirectory())
-            site = stack.enter_context(dx.sites.join(store, recipe(), name="a", donate=True))
+            site = stack.enter_context(dx.sites.join(store, recipe(inner), name="a", donate=True))
             tx, sync = site.tx, site.sync
 
         @functools.partial(jax.jit, donate_argnums=(0, 1))
-        def step(params: Any, state: Any, tokens: jax.Array) -> Any:
-            def add(total: Any, rows: jax.Array) -> Any:
-                return optax.tree.add_scale(
-                    total, 1 / len(tokens), jax.grad(loss)(params, rows)
-                ), None
+        def step(params: Any, state: Any, tokens: jax.Array, count: int) -> Any:
+            def add(i: jax.Array, total: Any) -> Any:
+                return optax.tree.add_scale(total, 1 / count, jax.grad(loss)(params, tokens[i]))
 
-            grads, _ = jax.lax.scan(add, optax.tree.zeros_like(params), tokens)
+            grads = jax.lax.fori_loop(0, count, add, optax.tree.zeros_like(params))
             updates, state = tx.update(grads, state, params)
             return optax.apply_updates(params, updates), state
 
+        counts = [1] * (_FIRST_STEPS + _TIMED_STEPS if inner else EVERY) + [len(tokens)] * _WHOLE
         carry, steps, syncs = sync(params, tx.init(params)), [], []
-        for _ in range(3 * EVERY if on_a_site else EVERY):
+        for count in counts:
             start = time.perf_counter()
-            carry = jax.block_until_ready(step(*carry, tokens))
+            carry = jax.block_until_ready(step(*carry, tokens, count))
             steps.append(time.perf_counter() - start)
-            carry = sync(*carry)
+            carry = jax.block_until_ready(sync(*carry))
             syncs.append(time.perf_counter() - start - steps[-1])
-    seconds = statistics.median(steps[-EVERY:])
+    timed = slice(_FIRST_STEPS if inner else 2, -_WHOLE)
+    # The quickest step of each length has no roots and no compression.
+    longer_by = min(steps[-_WHOLE:]) - min(steps[timed])
+    seconds = longer_by + statistics.mean(steps[timed])
     peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
     return {
         "model": size,
-        "optimizer": "site" if on_a_site else "AdamW",
+        "optimizer": optimizer,
         "step, s": seconds,
-        "a round's sync, s": syncs[-1] if on_a_site else None,
-        "tokens a second": tokens.size / (seconds + statistics.mean(syncs[-EVERY:])),
+        "longest step, s": longer_by + max(steps[timed]),
+        "a round's sync, s": EVERY * statistics.mean(syncs[timed]) if inner else None,
+        "tokens a second": tokens.size / (seconds + statistics.mean(syncs[timed])),
         "peak GB": peak and peak / 1e9,
     }
 
@@ -113,23 +125,29 @@ def _alone(fn: Callable[..., Any], *args: Any) -> Any:
         return process.submit(fn, *args).result()
 
 
-def rows(tiny: bool) -> list[measure.Row]:
+def sizes_for_the_card() -> list[str]:
+    largest, names = largest_that_fits(_alone(card_memory)), list(shapes.LLAMAS)
+    return [TARGET_SIZE, largest] if names.index(largest) > names.index(TARGET_SIZE) else [largest]
+
+
+def rows(sizes: list[str]) -> Iterator[measure.Row]:
     """Call it before this process uses the card."""
-    sizes, names = ["tiny" if tiny else largest_that_fits(_alone(card_memory))], list(shapes.LLAMAS)
-    if names.index(sizes[0]) > names.index(TARGET_SIZE):
-        sizes.append(TARGET_SIZE)
-    return [_alone(train, size, on_a_site) for size in sizes for on_a_site in (False, True)]
+    memory = _alone(card_memory)
+    for size in sizes:
+        for optimizer, inner in OPTIMIZERS.items():
+            if inner != "kl_shampoo" or size == "tiny" or fits(size, memory, inner):
+                yield _alone(train, size, optimizer)
 
 
 def verdicts(rows: list[measure.Row]) -> list[measure.Row]:
     found = {row["optimizer"]: row for row in rows if row["model"] == TARGET_SIZE}
-    if not found:
-        return []
-    site, adamw = found["site"], found["AdamW"]
     figures = {
-        "a site's step over AdamW's": (site["step, s"] / adamw["step, s"], 1.05),
-        "a round's sync, s": (site["a round's sync, s"], 1.0),
+        f"{name}: a step over AdamW's": (found[name]["step, s"] / found["AdamW"]["step, s"], most)
+        for name, most in _STEP_TARGETS.items()
+        if name in found
     }
+    if "site" in found:
+        figures["site: a round's sync, s"] = (found["site"]["a round's sync, s"], 1.0)
     return [
         {
             "at 1.1B": name,

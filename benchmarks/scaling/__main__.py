@@ -27,10 +27,12 @@ def run(args: argparse.Namespace) -> None:
     is_file = args.text and not args.text.is_dir()
     text = np.fromfile(args.text, np.uint8) if is_file else corpus.installed_source(args.text)
     origin = jax.devices()[0].device_kind, f"{len(text)} bytes, CRC {zlib.crc32(text):08x}"
-    if others := {x.corpus for x in records.load(args.out)} - {origin[1]}:
+    # A larger size may need a longer text.
+    if others := {x.corpus for x in records.load(args.out) if x.size == args.size} - {origin[1]}:
         raise SystemExit(
-            f"error: {args.out} has runs on another text ({min(others)}), so their losses do not "
-            f"compare with those on this one ({origin[1]}). Give that --text, or another --out."
+            f"error: {args.out} has runs of this size on another text ({min(others)}), whose "
+            f"losses do not compare with this one's ({origin[1]}). Give that --text, or another "
+            "--out."
         )
     train = workload.trainer(method, SIZES[args.size], text)
 
