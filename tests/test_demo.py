@@ -1,5 +1,7 @@
 """DeMo's maths against a float64 reference, and its bytes in the compiled step."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -160,6 +162,15 @@ def test_muon_dimension_numbers_treat_each_layer_of_a_stack_alone():
     updates, _ = jax.jit(tx.update)(grads, tx.init(grads), grads)
     assert_close(-updates["stack"], np.stack(list(map(reference.muon, grads["stack"]))), atol=1e-3)
     assert_close(-updates["embedding"], np.sign(grads["embedding"]))
+
+
+@pytest.mark.parametrize(("asked", "used"), [("bfloat16", "HIGH"), ("highest", "HIGHEST")])
+def test_muon_on_a_card_multiplies_in_tf32_unless_the_user_asks_for_more(asked, used):
+    tx, x = dx.demo(1.0, update_rule="muon"), jnp.ones((8, 24))
+    with jax.default_matmul_precision(asked):
+        program = jax.jit(tx.update).trace(x, tx.init(x), x).lower(lowering_platforms=("cuda",))
+    of_gram_matrices = re.findall(r"precision = \[(\w+).*-> tensor<1x8x8xf32>", program.as_text())
+    assert set(of_gram_matrices) == {used}
 
 
 def test_metrics():

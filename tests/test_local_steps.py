@@ -275,8 +275,10 @@ def test_fast_muon_brings_the_singular_values_near_1_and_keeps_their_vectors(
     step = -jax.jit(tx.update)(x, tx.init(x), x)[1].progress
     assert reference.rms(step) == pytest.approx(1)
     on_a_cpu = matrices.rational_step(x[None])[0]
-    assert_close(step, on_a_cpu / reference.rms(on_a_cpu), atol=1e-3)
-    for result in (on_a_cpu, matrices.in_bfloat16(x[None])[0]):
+    on_a_card = jax.jit(matrices.in_bfloat16)(x[None])[0]
+    own = on_a_cpu if jax.default_backend() == "cpu" else on_a_card
+    assert_close(step, own / reference.rms(own), atol=1e-3)
+    for result in (on_a_cpu, on_a_card):
         inner = left.T @ np.float64(result) @ right
         assert np.abs(np.diag(inner) - 1).max() < 0.43
         assert np.abs(inner - np.diag(np.diag(inner))).max() < 0.1

@@ -128,7 +128,10 @@ def orthogonalize(
     if max(x.shape[1:]) < 1.5 * min(x.shape[1:]):
         x = iterate(x, runs=RUNS["tpu"], einsum=jnp.einsum)
     else:
-        tf32_or_better = functools.partial(jnp.einsum, precision=lax.Precision.HIGH)
+        # A precision that is given here overrides the user's, even a higher one.
+        is_exact = jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
+        precision = lax.Precision.HIGHEST if is_exact else lax.Precision.HIGH
+        tf32_or_better = functools.partial(jnp.einsum, precision=precision)
         x = lax.platform_dependent(
             x,
             cpu=functools.partial(iterate, runs=RUNS["cpu"], einsum=jnp.einsum),
