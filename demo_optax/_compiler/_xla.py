@@ -1,5 +1,6 @@
 """Ways around XLA's habits. None of them changes a value."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -19,6 +20,20 @@ def unfused(tree: Tree) -> Tree:
     XLA:CPU does not vectorise a loop that also joins or reshapes its inputs.
     """
     return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
+
+
+def matmul_alone(a: jax.Array, b: jax.Array, precision: lax.Precision) -> jax.Array:
+    """A matmul into which a GPU fuses nothing.
+
+    XLA:GPU compiles and times dozens of kernels for each distinct fusion of a matmul, which in
+    float32 takes seconds. Bare matmuls of one shape share that search.
+    """
+    matmul = functools.partial(jnp.matmul, precision=precision)
+
+    def fenced(*both: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(matmul(*lax.optimization_barrier(both)))
+
+    return lax.platform_dependent(a, b, cuda=fenced, rocm=fenced, default=matmul)
 
 
 def after(reader: Tree, tree: Tree) -> Tree:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from demo_optax._base._types import Scalar
-from demo_optax._compiler._xla import one_matrix_at_a_time
+from demo_optax._compiler._xla import matmul_alone, one_matrix_at_a_time
 
 Coefficients = Sequence[Scalar] | jax.Array
 
@@ -231,7 +231,7 @@ def inverse_root(x: jax.Array, condition: float) -> jax.Array:
     The coupled Newton–Schulz iteration needs only matmuls. So it is sharded like any other, and
     coordinates that X keeps apart stay exactly apart.
     """
-    matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    matmul = functools.partial(matmul_alone, precision=lax.Precision.HIGHEST)
     identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
     norm = jnp.linalg.norm(x, axis=(-2, -1), keepdims=True)
 
