@@ -122,7 +122,8 @@ class Status(msgspec.Struct, frozen=True):
     def summary(self) -> list[str]:
         """The lines that it prints above its tables."""
         length = f" of {self.steps:,}" if self.steps else ""
-        lines = [f"{self.rounds:,} rounds are sealed, up to step {self.step:,}{length}."]
+        rounds = "1 round is" if self.rounds == 1 else f"{self.rounds:,} rounds are"
+        lines = [f"{rounds} sealed, up to step {self.step:,}{length}."]
         if facts := self._facts():
             lines.append(" ".join(facts))
         if self.bytes_to_join and not self.ended:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -156,6 +157,8 @@ def test_snapshots_come_in_pieces_and_replace_old_payloads(place, monkeypatch):
     shown = str(dx.sites.status(place.store()))
     assert "50 rounds are sealed, up to step 100." in shown
     assert re.search(r"São Paulo/.. +left +49 ", shown)
+    first = msgspec.structs.replace(dx.sites.status(place.store()), rounds=1)
+    assert str(first).startswith("1 round is sealed")
 
 
 @pytest.mark.parametrize("format", sorted(path.name for path in KEPT.glob("format*")))
