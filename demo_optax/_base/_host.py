@@ -1,7 +1,7 @@
 """Arrays and values between the devices and the hosts of a job."""
 
 import pickle
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ _SMALL = 2**16
 
 def fetch(leaf: jax.typing.ArrayLike) -> np.ndarray:
     """The whole array, on every process, shard by shard. A typed key becomes its integers."""
-    leaf = _trees.key_data(leaf)
+    # NumPy would read an array on the host in place, and a GPU then refuses to donate it.
+    leaf = _trees.key_data(to_device(leaf) if is_on_host(leaf) else leaf)
     if not isinstance(leaf, jax.Array) or (leaf.size <= _SMALL and leaf.is_fully_addressable):
         return np.asarray(leaf)
     if leaf.is_fully_replicated:
@@ -56,7 +57,7 @@ def is_on_a_card(leaf: object) -> bool:
     return any(device.platform != "cpu" for device in devices)
 
 
-def is_on_host(leaf: object) -> bool:
+def is_on_host(leaf: object) -> TypeGuard[jax.Array]:
     return isinstance(leaf, jax.Array) and leaf.sharding.memory_kind == "pinned_host"
 
 
@@ -86,6 +87,11 @@ def to_host(leaf: jax.Array) -> jax.Array:
         return leaf
     # An array assembled on the host is typed as a device's, and crashes a step that donates.
     return jax.device_put(to_device(leaf), leaf.sharding.with_memory_kind("pinned_host"))
+
+
+def copy_on_host(leaf: jax.Array) -> jax.Array:
+    """By way of its devices. It waits, so that they hold one such leaf at a time."""
+    return to_host(to_device(leaf)).block_until_ready()
 
 
 def replicate(value: np.ndarray | jax.Array, beside: jax.Array) -> jax.Array:

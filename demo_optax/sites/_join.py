@@ -47,7 +47,8 @@ def join(
         keep_pace: Whether a slow site takes fewer steps in a round, with a smaller weight, so that
             no one waits for it. Without that, a run with no faults does not depend on timing.
         donate: Whether `sync` may use up its arguments, as a step with `donate_argnums` does. It
-            then holds no second copy, and moves what only it reads from a card to the host.
+            then holds no second copy, and moves what only it reads from a card to the host. Give
+            Orbax `site.for_saving(opt_state)`.
         steps: The run's length, up to 10⁷. All sites then leave `while site.running` on the weights
             that `load` gives.
         keep_every: The steps between milestones that are never deleted. Without it too, a run keeps

@@ -318,6 +318,17 @@ class Site:
         """The weights that all sites share, in float32. Evaluate and keep these."""
         return jax.tree.map(jnp.copy, self._find_state(opt_state).shared)
 
+    def for_saving(self, opt_state: optax.OptState) -> optax.OptState:
+        """The state for a checkpointer that writes while the next steps run.
+
+        With `donate=True`, part of the state lies in the host's memory. Orbax reads that part in
+        place, and a GPU then refuses to donate it to a step. So the result has a copy of it.
+        """
+        with jax.set_mesh(None):
+            return jax.tree.map(
+                lambda x: _host.copy_on_host(x) if _host.is_on_host(x) else x, opt_state
+            )
+
     def close(self) -> None:
         """Leaves the run, so that no site waits for this one. Its last uploads get two graces."""
         if self.terminated:

@@ -184,4 +184,4 @@ class _Training:
 
     def save(self, opt_state: Any) -> None:
         self.folder.write_notes(Notes(self.plan.inner, self.loader.position))
-        self.folder.save(self.site.step, opt_state)
+        self.folder.save(self.site.step, self.site.for_saving(opt_state))

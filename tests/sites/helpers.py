@@ -44,6 +44,22 @@ def stepper(tx):
     return jax.jit(step, donate_argnums=(0, 1))
 
 
+def on_the_host(tree):
+    return [x for x in jax.tree.leaves(tree) if x.sharding.memory_kind == "pinned_host"]
+
+
+def must_donate(step):
+    """A GPU refuses to donate an array that NumPy still reads, where a CPU quietly copies it."""
+
+    def checked(params, state, *more):
+        shards = [x.addressable_data(0) for x in on_the_host(state)]
+        results = step(params, state, *more)
+        assert shards and all(x.is_deleted() for x in shards), "A GPU would refuse this step."
+        return results
+
+    return checked
+
+
 def train(site, steps, worker=0, params=PARAMS, state=None, tx=None):
     params, tx = jax.tree.map(jnp.array, params), tx or site.tx
     params, state = site.sync(params, tx.init(params) if state is None else state)

@@ -15,11 +15,13 @@ import orbax.checkpoint as ocp
 import pytest
 
 import demo_optax as dx
+from demo_optax._base import _host
 from demo_optax.trainer import commands, errors, run
 from demo_optax.trainer.model import architecture, hub, network, weights
 from tests.helpers import assert_equal
 from tests.launch import environment, free_address, run_together
 from tests.pretrained.record_families import FOLDER
+from tests.sites.helpers import must_donate, on_the_host
 from tests.support import stores
 from tests.trainer.helpers import FILES, MODEL, TOKENIZER, command, saved, texts
 
@@ -56,6 +58,25 @@ def paused(tmp_path_factory):
     with sigterm_at(10):
         site(folder, "--steps", 24, "--keep-every", 8, "--save-every", 4, *RUN)
     return folder
+
+
+@pytest.mark.slow
+def test_as_on_a_card_a_site_trains_on_while_it_saves_and_resumes(tmp_path, monkeypatch, capsys):
+    training_step, save = network.training_step, ocp.CheckpointManager.save
+    being_written = []
+
+    def slow_save(manager, step, *, args, **options):
+        being_written.extend(np.asarray(x.addressable_data(0)) for x in on_the_host(args.item))
+        return save(manager, step, args=args, **options)
+
+    monkeypatch.setattr(_host, "is_on_a_card", lambda leaf: True)
+    monkeypatch.setattr(network, "training_step", lambda *x: must_donate(training_step(*x)))
+    monkeypatch.setattr(ocp.CheckpointManager, "save", slow_save)
+    with sigterm_at(10):
+        site(tmp_path, "--steps", 16, "--keep-every", 4, "--save-every", 4, *RUN)
+    site(tmp_path)
+    assert being_written and "Restored its own state of step 10" in capsys.readouterr().out
+    assert dx.sites.status(tmp_path / "store").ended
 
 
 @pytest.mark.slow
