@@ -96,11 +96,15 @@ def test_the_readmes_figures_are_the_records():
     peaks = [next(x["× AdamW"] for x in memory if word in x["settings"]) for word in ("lean", "KL")]
     assert numbers(r"([\d.]+)× AdamW's memory, or ([\d.]+)×") == pytest.approx(peaks, abs=0.005)
     adamw, *losses = (
-        float(row("scaling.json", "Losses", name)["0.4M"].split()[0])
+        float(row("scaling.json", "Losses", name)["1.6M"].split()[0])
         for name in ("AdamW", "local_demo 16/168", "local_demo 16/168, KL-Shampoo", "KL-Shampoo")
     )
-    gaps = numbers(r"([\d.]+) ahead of AdamW, or ([\d.]+) with .*? ends ([\d.]+) ahead")
-    assert gaps == pytest.approx([adamw - loss for loss in losses], abs=0.0011)
+    gaps = numbers(r"level with AdamW, or ([\d.]+) ahead with .*? ends ([\d.]+) ahead")
+    assert losses[0] == pytest.approx(adamw, abs=0.01)
+    assert gaps == pytest.approx([adamw - loss for loss in losses[1:]], abs=0.0011)
+    dense, *sites = (x["step, s"] for x in pages.rows("accelerator.json", "A site"))
+    times = numbers(r"([\d.]+)× AdamW's time, or ([\d.]+)×")
+    assert times == pytest.approx([x / dense for x in sites], abs=0.005)
 
 
 def test_the_guides_warnings_are_the_codes():
