@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+from demo_optax._base import _host
+
 
 @pytest.fixture
 def strict_promotion():
@@ -12,3 +14,9 @@ def strict_promotion():
 def float64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def as_on_a_card(monkeypatch):
+    """A site that donates then moves what a step does not read to the host's memory."""
+    monkeypatch.setattr(_host, "is_on_a_card", lambda leaf: True)

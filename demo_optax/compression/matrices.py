@@ -128,7 +128,7 @@ def orthogonalize(
     if max(x.shape[1:]) < 1.5 * min(x.shape[1:]):
         x = iterate(x, runs=RUNS["tpu"], einsum=jnp.einsum)
     else:
-        # A precision that is given here overrides the user's, even a higher one.
+        # A fixed TF32 would override a higher precision that the user has set.
         is_exact = jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
         precision = lax.Precision.HIGHEST if is_exact else lax.Precision.HIGH
         tf32_or_better = functools.partial(jnp.einsum, precision=precision)

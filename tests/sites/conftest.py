@@ -5,7 +5,6 @@ import uuid
 
 import pytest
 
-from demo_optax._base import _host
 from tests.support import stores
 
 
@@ -22,9 +21,3 @@ def place(request, tmp_path):
     if request.param == "folder":
         return stores.Folder(tmp_path / "store")
     return stores.Bucket(request.getfixturevalue("s3"), uuid.uuid4().hex)
-
-
-@pytest.fixture
-def as_on_a_card(monkeypatch):
-    """A site that donates then moves what a step does not read to the host's memory."""
-    monkeypatch.setattr(_host, "is_on_a_card", lambda leaf: True)

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import demo_optax as dx
+from demo_optax._base import _host
 from demo_optax.sites.store.runtime import Runtime
 from tests.helpers import at, random_tree
 
@@ -45,7 +46,7 @@ def stepper(tx):
 
 
 def on_the_host(tree):
-    return [x for x in jax.tree.leaves(tree) if x.sharding.memory_kind == "pinned_host"]
+    return list(filter(_host.is_on_host, jax.tree.leaves(tree)))
 
 
 def must_donate(step):

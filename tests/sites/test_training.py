@@ -154,10 +154,11 @@ def test_snapshots_come_in_pieces_and_replace_old_payloads(place, monkeypatch):
     oldest = {kind: min(int(x.split("/")[1]) for x in sizes if x[0] == kind) for kind in "pw"}
     assert oldest == {"w": kept[0], "p": kept[-2] - 8}
     assert_equal(dx.sites.load(place.store(), diloco(delay=1), PARAMS), shared)
-    shown = str(dx.sites.status(place.store()))
+    status = dx.sites.status(place.store())
+    shown = str(status)
     assert "50 rounds are sealed, up to step 100." in shown
     assert re.search(r"São Paulo/.. +left +49 ", shown)
-    first = msgspec.structs.replace(dx.sites.status(place.store()), rounds=1)
+    first = msgspec.structs.replace(status, rounds=1)
     assert str(first).startswith("1 round is sealed")
 
 

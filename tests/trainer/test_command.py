@@ -15,7 +15,6 @@ import orbax.checkpoint as ocp
 import pytest
 
 import demo_optax as dx
-from demo_optax._base import _host
 from demo_optax.trainer import commands, errors, run
 from demo_optax.trainer.model import architecture, hub, network, weights
 from tests.helpers import assert_equal
@@ -61,6 +60,7 @@ def paused(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("as_on_a_card")
 def test_as_on_a_card_a_site_trains_on_while_it_saves_and_resumes(tmp_path, monkeypatch, capsys):
     training_step, save = network.training_step, ocp.CheckpointManager.save
     being_written = []
@@ -69,7 +69,6 @@ def test_as_on_a_card_a_site_trains_on_while_it_saves_and_resumes(tmp_path, monk
         being_written.extend(np.asarray(x.addressable_data(0)) for x in on_the_host(args.item))
         return save(manager, step, args=args, **options)
 
-    monkeypatch.setattr(_host, "is_on_a_card", lambda leaf: True)
     monkeypatch.setattr(network, "training_step", lambda *x: must_donate(training_step(*x)))
     monkeypatch.setattr(ocp.CheckpointManager, "save", slow_save)
     with sigterm_at(10):
