@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from demo_optax.compression import packing, tiling, topk
+from demo_optax.kernels import packing
+from demo_optax.kernels.tiles import tiling, topk
 
 
 def test_packed_fields_come_back():

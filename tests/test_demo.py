@@ -12,7 +12,7 @@ from optax.contrib import MuonDimensionNumbers
 
 import demo_optax as dx
 from benchmarks.shapes import update_arguments
-from demo_optax.compression import bases
+from demo_optax.kernels.tiles import bases
 from tests import reference_demo as reference
 from tests.helpers import Loop, assert_close, make_mesh, random_tree, train
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
 from demo_optax._layout import _stacks
-from demo_optax.compression import matrices
+from demo_optax.kernels import matrices
 from demo_optax.optimizers.local_demo import _kl_shampoo
 from tests import reference_local as reference
 from tests.helpers import assert_close, assert_equal, at, make_mesh, place, random_tree

@@ -10,7 +10,7 @@ from optax.contrib import MuonDimensionNumbers
 
 import demo_optax as dx
 from demo_optax._layout import _stacks
-from demo_optax.compression import matrices, rounding
+from demo_optax.kernels import matrices, rounding
 from tests import reference_demo
 from tests import reference_local as reference
 from tests.helpers import Loop, assert_close, assert_equal, at, make_mesh, place, random_tree

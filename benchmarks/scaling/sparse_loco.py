@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 import demo_optax as dx
-from demo_optax.compression import coefficients, packing, quantize, tiling, topk
+from demo_optax.kernels import packing
+from demo_optax.kernels.tiles import coefficients, quantize, tiling, topk
 
 SIDE = 64
 

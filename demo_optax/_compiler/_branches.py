@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from demo_optax._base import _axis, _compat, _trees
@@ -63,3 +64,23 @@ def cond(
 ) -> Tree:
     """`lax.cond`, by way of `switch`."""
     return switch(predicate.astype("int32"), (if_false, if_true), *operands)
+
+
+def in_turn(
+    state: Tree, *stages: tuple[jax.typing.ArrayLike, Sequence[Callable[[Tree], Tree]]]
+) -> Tree:
+    """Passes a state through one conditional after another, each given as (index, branches).
+
+    In a single conditional XLA:CPU would copy whatever one stage reads and another returns.
+    """
+    for index, branches in stages:
+        state = switch(jnp.asarray(index, jnp.int32), branches, state)
+    return state
+
+
+def at_most_one(
+    *cases: tuple[jax.Array, Callable[[Tree], Tree]],
+) -> tuple[jax.typing.ArrayLike, list[Callable[[Tree], Tree]]]:
+    """A stage for `in_turn`, from (condition, branch). If none holds, the state stays."""
+    index = sum(i * holds.astype(jnp.int32) for i, (holds, _) in enumerate(cases, start=1))
+    return index, [lambda same: same, *(branch for _, branch in cases)]

@@ -11,8 +11,8 @@ import numpy as np
 
 from demo_optax._base import _trees
 from demo_optax._base._types import PyTree, Tree
-from demo_optax._compiler import _xla
 from demo_optax._layout import _shards
+from demo_optax.kernels import fusion
 
 # Stacking leaves copies them, which only pays while they are small.
 SMALL = 2**18
@@ -106,9 +106,9 @@ def join(leaves: list[jax.Array]) -> jax.Array:
 
 @jax.jit
 def _concatenate(leaves: list[jax.Array]) -> jax.Array:
-    return _xla.unfused(jnp.concatenate(_xla.unfused([leaf[None] for leaf in leaves])))
+    return fusion.unfused(jnp.concatenate(fusion.unfused([leaf[None] for leaf in leaves])))
 
 
 @jax.jit
 def unstack(array: jax.Array) -> list[jax.Array]:
-    return [part.squeeze(0) for part in _xla.cut(array, [1] * len(array))]
+    return [part.squeeze(0) for part in fusion.cut(array, [1] * len(array))]

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from demo_optax._compiler import _xla
 from demo_optax._layout import _stacks
 from demo_optax._layout._shards import Layout, Split
 from demo_optax._layout._stacks import Stack
-from demo_optax.compression import packing
+from demo_optax.kernels import fusion, packing
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
@@ -83,10 +82,10 @@ class Buffer:
         if not self.order:
             return arrays[0]
         widths = [array.shape[1] for array in arrays]
-        arrays = _xla.unfused(arrays)
+        arrays = fusion.unfused(arrays)
         if (starts := self._starts(widths)) is None:
             rows = [jnp.split(array, len(array)) for array in arrays]
-            return _xla.unfused(jnp.concatenate([rows[i][row] for i, row in self.order], axis=1))
+            return fusion.unfused(jnp.concatenate([rows[i][row] for i, row in self.order], axis=1))
         joined = jnp.zeros(self.length(widths), arrays[0].dtype)
         whole_rows = lax.ScatterDimensionNumbers((1,), (), (0,))
         for at, array in zip(starts, arrays, strict=True):
@@ -104,7 +103,7 @@ class Buffer:
         sizes = [widths[array] for array, _ in self.order]
         parts = dict(zip(self.order, packing.split(joined, sizes), strict=True))
         rows = ([parts[i, row] for row in range(count)] for i, count in enumerate(self.counts))
-        return [_xla.unfused(jnp.concatenate(x)) if len(x) > 1 else x[0] for x in rows]
+        return [fusion.unfused(jnp.concatenate(x)) if len(x) > 1 else x[0] for x in rows]
 
 
 def entries(split: Split) -> int:

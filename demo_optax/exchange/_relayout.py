@@ -10,9 +10,9 @@ import numpy as np
 
 from demo_optax._base import _trees
 from demo_optax._base._types import Json, PyTree
-from demo_optax.compression import bases
-from demo_optax.compression.tiling import Tiling
 from demo_optax.exchange import _buffers
+from demo_optax.kernels.tiles import bases
+from demo_optax.kernels.tiles.tiling import Tiling
 
 
 def check_shapes(

@@ -13,11 +13,13 @@ import optax
 from demo_optax._base._types import Leaves
 from demo_optax._layout import _stacks
 from demo_optax._layout._shards import DimAxes, Layout, Split
-from demo_optax.compression import packing, quantize, strips
-from demo_optax.compression.coefficients import Code
-from demo_optax.compression.matrices import View
-from demo_optax.compression.tiling import Tiling, choose
+from demo_optax.exchange import _strips as strips
 from demo_optax.exchange.protocol import Exchange, Payload, Round
+from demo_optax.kernels import packing
+from demo_optax.kernels.matrices import View
+from demo_optax.kernels.tiles import quantize
+from demo_optax.kernels.tiles.coefficients import Code
+from demo_optax.kernels.tiles.tiling import Tiling, choose
 
 SIDE = 64
 # A vector has few entries and no structure for the DCT, so it sends this many times the share.

@@ -9,10 +9,9 @@ from jax import lax
 
 from demo_optax._base import _axis, _trees
 from demo_optax._base._types import ArrayOrShape
-from demo_optax._compiler import _xla
 from demo_optax._layout import _stacks
-from demo_optax.compression import packing
 from demo_optax.exchange.protocol import Move, Payload
+from demo_optax.kernels import fusion, packing
 
 
 def to_bytes(payload: Payload, leading: tuple[int, ...] = ()) -> jax.Array:
@@ -47,7 +46,7 @@ def _total(payload: Payload, axis_name: _axis.AxisName) -> Payload:
         for at in groups.values()
     ]
     for at, total in zip(groups.values(), _axis.total(joined, axis_name), strict=True):
-        parts = _xla.cut(total, [leaves[i].size for i in at]) if len(at) > 1 else [total]
+        parts = fusion.cut(total, [leaves[i].size for i in at]) if len(at) > 1 else [total]
         for i, part in zip(at, parts, strict=True):
             leaves[i] = part.reshape(leaves[i].shape)
     return _trees.refill(payload, leaves)
@@ -73,4 +72,4 @@ def move(kind: Move, payload: Payload, axis_name: _axis.AxisName) -> Payload:
                 )
         rows = _axis.all_to_all(to_bytes(payload, (workers,)), axis_name)
         like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), payload)
-    return from_bytes(_xla.unfused(rows), like)
+    return from_bytes(fusion.unfused(rows), like)

@@ -14,10 +14,10 @@ from demo_optax._base import _trees
 from demo_optax._base._types import Scalar
 from demo_optax._layout import _record
 from demo_optax._layout._shards import Layout, Split
-from demo_optax.compression import packing
 from demo_optax.exchange import _buffers, _relayout
 from demo_optax.exchange._buffers import Buffer, segment_length, unsent
 from demo_optax.exchange.protocol import Exchange, Leaves, Payload, Round
+from demo_optax.kernels import packing
 
 
 class OneBitErrors(NamedTuple):

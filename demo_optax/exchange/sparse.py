@@ -15,11 +15,11 @@ from demo_optax._base import _checks, _trees
 from demo_optax._base._types import Json
 from demo_optax._layout import _record
 from demo_optax._layout._shards import Layout, Split
-from demo_optax.compression import bases, buckets, coefficients, quantize, slabs
-from demo_optax.compression.coefficients import Code, Message
-from demo_optax.compression.tiling import ChunkSize, Tiling, choose
-from demo_optax.exchange import _relayout
+from demo_optax.exchange import _buckets, _relayout
 from demo_optax.exchange.protocol import Exchange, Leaves, Payload, Round
+from demo_optax.kernels.tiles import bases, coefficients, quantize, slabs
+from demo_optax.kernels.tiles.coefficients import Code, Message
+from demo_optax.kernels.tiles.tiling import ChunkSize, Tiling, choose
 
 _STORED = (
     "decay",
@@ -90,9 +90,9 @@ class Sparse(Exchange):
 
     def _buckets(
         self, layout: Layout, count: jax.Array
-    ) -> list[tuple[buckets.Bucket, Code, bases.Basis]]:
+    ) -> list[tuple[_buckets.Bucket, Code, bases.Basis]]:
         shardings = [frozenset(sum(split.axes, ())) for split in layout.splits]
-        groups = buckets.group(self._tilings(layout), shardings)
+        groups = _buckets.group(self._tilings(layout), shardings)
         codes = [
             Code(entries, min(self.top_k, entries), self.value_bits, self.selection == "groups")
             for entries in (group.tiling.entries for group in groups)

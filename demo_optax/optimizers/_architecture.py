@@ -19,7 +19,7 @@ from demo_optax._base import _checks, _trees
 from demo_optax._base._types import Shape, TreeOption
 from demo_optax._layout import _shards
 from demo_optax._layout._labels import Labels
-from demo_optax.compression.matrices import View
+from demo_optax.kernels.matrices import View
 from demo_optax.optimizers import _clues, _muon
 from demo_optax.optimizers._clues import Axes, Leaf
 

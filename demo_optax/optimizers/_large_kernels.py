@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from demo_optax._base._types import Leaves, Shape
-from demo_optax._compiler import _xla
 from demo_optax._layout import _stacks
 from demo_optax._layout._devices import Devices
-from demo_optax.compression.matrices import View
+from demo_optax.kernels import fusion
+from demo_optax.kernels.matrices import View
 
 Arrays = Sequence[jax.Array]
 
@@ -71,7 +71,7 @@ def map_arrays(
         stacks = []
         for alike in zip(*(arrays[i] for i in members), strict=True):
             # One group after another, or XLA would hold the temporaries of many.
-            inputs = [devices.as_stored(_xla.later(x, before)) for x in alike]
+            inputs = [devices.as_stored(fusion.later(x, before)) for x in alike]
             stacks.append(jnp.concatenate([view.matrices(x) for x in inputs]))
         own_fn = functools.partial(fn, kernel)
         done = own_fn(*stacks) if kernel.is_small else _on_devices(own_fn, stacks, devices)

@@ -12,8 +12,8 @@ from optax.contrib import MuonDimensionNumbers
 from demo_optax._base import _trees
 from demo_optax._base._types import PyTree, Tree, TreeOption
 from demo_optax._layout import _shards, _stacks
-from demo_optax.compression import matrices
-from demo_optax.compression.matrices import View
+from demo_optax.kernels import matrices
+from demo_optax.kernels.matrices import View
 
 
 class MuonState(NamedTuple):

@@ -12,8 +12,8 @@ from demo_optax._base import _checks, _notes, _trees
 from demo_optax._base._types import TreeOption
 from demo_optax._layout import _labels
 from demo_optax._layout._labels import Labels
-from demo_optax.compression import matrices
-from demo_optax.compression.matrices import View
+from demo_optax.kernels import matrices
+from demo_optax.kernels.matrices import View
 from demo_optax.optimizers import _architecture, _muon
 
 MUON_BETA = 0.8

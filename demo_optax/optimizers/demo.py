@@ -4,9 +4,9 @@ import jax
 import optax
 
 from demo_optax._base._types import TreeOption
-from demo_optax.compression.tiling import ChunkSize
 from demo_optax.exchange._driver import compressed_mean
 from demo_optax.exchange.sparse import ScaleByDemoState, Sparse, SparseSign
+from demo_optax.kernels.tiles.tiling import ChunkSize
 from demo_optax.optimizers import _finish, _update_rules
 
 __all__ = ["ScaleByDemoState", "demo", "scale_by_demo"]

@@ -10,10 +10,11 @@ import optax
 from demo_optax import hooks
 from demo_optax._base import _checks, _trees
 from demo_optax._base._types import TreeOption
-from demo_optax._compiler import _xla
+from demo_optax._compiler import _branches
 from demo_optax._compiler._branches import PASSING, branch
 from demo_optax._layout._stacks import Stacked
 from demo_optax.exchange import OneBitErrors
+from demo_optax.kernels import fusion
 from demo_optax.optimizers import _adam, _finish
 
 # An `average_count` that has the next step measure the trust ratios, frozen or not.
@@ -157,8 +158,8 @@ def onebit_lamb(
         mu = _adam.scale(scaled, 1 / scales)
         gain = 1 / (1 - b1)
         implied_grads = jax.tree.map(lambda new, old: (new - b1 * old) * gain, mu, state.mu)
-        fresh_nu = _xla.unfused(rule.second_moment(state.fresh_nu, implied_grads))
-        mu = _xla.after(fresh_nu, mu)
+        fresh_nu = fusion.unfused(rule.second_moment(state.fresh_nu, implied_grads))
+        mu = fusion.after(fresh_nu, mu)
         phase = jnp.int32(_adam.ONEBIT)
         return state._replace(phase=phase, mu=mu, fresh_nu=fresh_nu, errors=errors)
 
@@ -221,7 +222,7 @@ def onebit_lamb(
             functools.partial(fn, weights, strengths) for fn in (trust_ratios, adjusted_ratios)
         ]
         measured = jnp.all(state.layers.average_count != NOT_MEASURED)
-        state = _xla.in_turn(state, (frozen, moments), (frozen & measured, ratios))
+        state = _branches.in_turn(state, (frozen, moments), (frozen & measured, ratios))
         _, direction = directions(state, _adam.scale(weights, strengths), frozen)
         return _adam.scale(direction, -rate * state.layers.coefficient), state
 

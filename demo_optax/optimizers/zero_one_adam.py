@@ -10,10 +10,11 @@ import optax
 from demo_optax import hooks
 from demo_optax._base import _checks, _trees
 from demo_optax._base._types import TreeOption
-from demo_optax._compiler import _final, _xla
+from demo_optax._compiler import _branches, _final
 from demo_optax._compiler._branches import PASSING, branch
 from demo_optax._layout._stacks import Stacked
 from demo_optax.exchange import onebit
+from demo_optax.kernels import fusion
 from demo_optax.optimizers import _adam, _finish
 
 
@@ -171,7 +172,7 @@ def zero_one_adam(
     def local_step(grads: Stacked, rate: jax.Array, state: ZeroOneAdamState) -> ZeroOneAdamState:
         grads = rule.without_spikes(grads, state.variance)
         own_mu = rule.momentum(optax.tree.add(state.mu, state.mu_offset), grads)
-        mu_offset = _xla.unfused(optax.tree.sub(own_mu, state.mu))
+        mu_offset = fusion.unfused(optax.tree.sub(own_mu, state.mu))
         own_mu = optax.tree.add(state.mu, mu_offset)
         direction = rule.direction(own_mu, state.variance, state.count, True)
         return state._replace(
@@ -197,7 +198,7 @@ def zero_one_adam(
             mu=optax.tree.scale(-rule.correction(b1, state.count) / state.rate_sum, progress),
             rate_sum=jnp.zeros_like(state.rate_sum),
             errors=errors,
-            offset=_xla.after(errors.worker, optax.tree.zeros_like(state.offset)),
+            offset=fusion.after(errors.worker, optax.tree.zeros_like(state.offset)),
             mu_offset=optax.tree.zeros_like(state.mu_offset),
         )
 
@@ -211,14 +212,14 @@ def zero_one_adam(
         # A window whose rates are all zero has no progress to share.
         exchange_due = (count % state.exchange_interval.steps == 0) & (rate_sum > 0)
         late = ~first_phase
-        state = _xla.in_turn(
+        state = _branches.in_turn(
             state._replace(count=count),
-            _xla.at_most_one(
+            _branches.at_most_one(
                 (first_phase & refresh_due, functools.partial(refresh_variance, grads)),
                 (first_phase & ~refresh_due, functools.partial(exchange_grads, grads)),
             ),
-            _xla.at_most_one((late, functools.partial(local_step, grads, rate))),
-            _xla.at_most_one(
+            _branches.at_most_one((late, functools.partial(local_step, grads, rate))),
+            _branches.at_most_one(
                 (late & exchange_due, exchange_progress), (late & ~exchange_due, stay_local)
             ),
         )

@@ -20,8 +20,8 @@ from demo_optax._base import _axis, _trees
 from demo_optax._base._types import ExtraArgs, Leaves, Scalar
 from demo_optax._layout._shards import Layout
 from demo_optax._layout._specs import PerDevice
-from demo_optax.compression import packing, rounding
 from demo_optax.exchange.protocol import Exchange
+from demo_optax.kernels import packing, rounding
 from demo_optax.rounds.codec import Codec
 from demo_optax.rounds.timing import Timing
 

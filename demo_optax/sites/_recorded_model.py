@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from demo_optax._base import _trees
 from demo_optax._base._types import PyTree
-from demo_optax.compression.matrices import View
+from demo_optax.kernels.matrices import View
 from demo_optax.optimizers._architecture import Reading
 from demo_optax.optimizers.local_demo import LeafRule
 from demo_optax.sites.store import records

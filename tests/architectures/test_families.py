@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 
 import demo_optax as dx
-from demo_optax.compression.matrices import View
+from demo_optax.kernels.matrices import View
 from tests.architectures import record_maxtext, record_pytorch
 from tests.architectures.test_layers import KEY, matrices, nested, read, vectors
 

@@ -16,7 +16,7 @@ from benchmarks import h100, shapes
 from benchmarks.sites import memory
 from demo_optax._base import _host
 from demo_optax._layout import _shards, _stacks
-from demo_optax.compression import strips
+from demo_optax.exchange import _strips as strips
 from demo_optax.rounds.equations import Own, Shared
 from demo_optax.sites._interface import Contribution, RoundToLand
 from demo_optax.sites.device import layer_by_layer, round_programs, step_counter, trainer_state

@@ -14,8 +14,8 @@ from demo_optax._base import _trees
 from demo_optax._base._types import ArrayOrShape, Scalar
 from demo_optax._layout import _devices, _labels
 from demo_optax._layout._labels import Labels
-from demo_optax.compression import matrices, rounding
-from demo_optax.compression.matrices import View
+from demo_optax.kernels import matrices, rounding
+from demo_optax.kernels.matrices import View
 from demo_optax.optimizers import _architecture, _finish, _large_kernels, _muon
 from demo_optax.optimizers._architecture import Reading
 from demo_optax.optimizers.local_demo import _kl_shampoo

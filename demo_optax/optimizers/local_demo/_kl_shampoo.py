@@ -22,7 +22,7 @@ from jax import lax
 from demo_optax._base import _trees
 from demo_optax._base._types import PyTree, Shape
 from demo_optax._layout import _specs
-from demo_optax.compression import matrices
+from demo_optax.kernels import matrices
 from demo_optax.optimizers import _large_kernels
 from demo_optax.optimizers._large_kernels import Kernel
 

@@ -10,7 +10,7 @@ import optax
 
 from demo_optax._base import _trees
 from demo_optax._base._types import Scalar
-from demo_optax.compression.matrices import View
+from demo_optax.kernels.matrices import View
 from demo_optax.optimizers import _finish, _muon
 from demo_optax.optimizers._architecture import Reading
 from demo_optax.optimizers.local_demo import _inner

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from demo_optax._layout._labels import Labels
 from demo_optax._layout._shards import Layout
-from demo_optax.compression.matrices import View
 from demo_optax.exchange._signs import MatrixSigns, SignCodes, TableSigns
+from demo_optax.kernels.matrices import View
 from demo_optax.optimizers._architecture import Reading
 from demo_optax.optimizers.local_demo import _inner, _outer
 from demo_optax.optimizers.local_demo._settings import Settings

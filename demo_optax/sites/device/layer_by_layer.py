@@ -15,9 +15,9 @@ from jax import lax
 
 from demo_optax._base import _trees
 from demo_optax._base._types import PyTree, Scalar, Tree
-from demo_optax._compiler import _xla
-from demo_optax.compression import strips
+from demo_optax.exchange import _strips as strips
 from demo_optax.exchange.protocol import Payload
+from demo_optax.kernels import fusion
 from demo_optax.rounds.equations import Shared
 from demo_optax.sites.device.part_functions import PartFunctions, Senders
 
@@ -68,7 +68,7 @@ class LayerByLayer(PartFunctions):
             done: list[jax.Array] = []
             for whole, x in zip(jax.tree.leaves(bits), jax.tree.leaves(new), strict=True):
                 # The weights go first, since they read the momentum that is then overwritten.
-                x = _xla.later(_as_bits(x), done[-1] if done else None)
+                x = fusion.later(_as_bits(x), done[-1] if done else None)
                 done.append(lax.dynamic_update_slice_in_dim(whole, x, start, axis=0))
             return _trees.refill(bits, done)
 

@@ -12,8 +12,8 @@ import optax
 from demo_optax._base import _trees
 from demo_optax._base._types import PyTree, Scalar
 from demo_optax._layout._shards import Layout
-from demo_optax.compression import packing
 from demo_optax.exchange.protocol import Payload, Round
+from demo_optax.kernels import packing
 from demo_optax.rounds import codec, equations
 from demo_optax.rounds.codec import Codec
 from demo_optax.rounds.equations import Own, Recipe, Shared

@@ -10,8 +10,8 @@ import numpy as np
 
 from demo_optax._base import _host, _trees
 from demo_optax._base._types import Leaves, PyTree
-from demo_optax.compression import packing
 from demo_optax.exchange.protocol import Payload
+from demo_optax.kernels import packing
 from demo_optax.sites._interface import Bytes
 from demo_optax.sites.device.program_cache import ProgramCache
 

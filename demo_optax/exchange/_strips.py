@@ -14,12 +14,12 @@ from jax import lax
 
 from demo_optax._base import _compat
 from demo_optax._base._types import Shape, Tree
-from demo_optax._compiler import _xla
 from demo_optax._layout import _shards
 from demo_optax._layout._shards import DimAxes
-from demo_optax.compression import bases, coefficients, packing, quantize, topk
-from demo_optax.compression.coefficients import Code
-from demo_optax.compression.tiling import Tiling
+from demo_optax.kernels import fusion, packing
+from demo_optax.kernels.tiles import bases, coefficients, quantize, topk
+from demo_optax.kernels.tiles.coefficients import Code
+from demo_optax.kernels.tiles.tiling import Tiling
 
 ENTRIES_AT_ONCE = 2**22
 
@@ -69,7 +69,7 @@ def mean(
                 y.swapaxes(0, 1).reshape(senders, -1, k) for y in (code.indices(indices), values)
             ]
             own = dataclasses.replace(tiling, shape=(len(signs), height, columns * width))
-            return coefficients.mean(*_xla.unfused(kept), weights, _basis(tiling), own)
+            return coefficients.mean(*fusion.unfused(kept), weights, _basis(tiling), own)
 
         codes = [y.reshape(senders, -1, columns, k) for y in (indices, signs)]
         by_strip = [y.swapaxes(0, 1) for y in (*codes, jnp.repeat(scales, rows, axis=1))]

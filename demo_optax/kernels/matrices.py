@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from demo_optax._base._types import Scalar
-from demo_optax._compiler._xla import matmul_alone, one_matrix_at_a_time
+from demo_optax.kernels.fusion import matmul_alone, one_matrix_at_a_time
 
 Coefficients = Sequence[Scalar] | jax.Array
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from demo_optax.compression import bases, packing, quantize, slabs, topk
-from demo_optax.compression.tiling import Tiling
+from demo_optax.kernels import packing
+from demo_optax.kernels.tiles import bases, quantize, slabs, topk
+from demo_optax.kernels.tiles.tiling import Tiling
 
 # Beyond this many coefficients a tile, outer products cost more than a dense inverse transform.
 _MOST_OUTER_PRODUCTS = 32

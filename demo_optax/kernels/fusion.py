@@ -1,4 +1,4 @@
-"""Ways around XLA's habits. None of them changes a value."""
+"""Hints that steer XLA's fusion and scheduling on each platform. None changes a value."""
 
 import functools
 import itertools
@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 
 from demo_optax._base._types import Tree
-from demo_optax._compiler import _branches
 
 
 def unfused(tree: Tree) -> Tree:
@@ -51,26 +50,6 @@ def later(x: jax.Array, first: jax.Array | None) -> jax.Array:
     # A CPU finds a maximum slowly.
     witness = lax.platform_dependent(first, cpu=lambda y: y[(0,) * y.ndim], default=jnp.max)
     return jnp.where(witness > jnp.inf, jnp.zeros((), x.dtype), x)
-
-
-def in_turn(
-    state: Tree, *stages: tuple[jax.typing.ArrayLike, Sequence[Callable[[Tree], Tree]]]
-) -> Tree:
-    """Passes a state through one conditional after another, each given as (index, branches).
-
-    In a single conditional XLA:CPU would copy whatever one stage reads and another returns.
-    """
-    for index, branches in stages:
-        state = _branches.switch(jnp.asarray(index, jnp.int32), branches, state)
-    return state
-
-
-def at_most_one(
-    *cases: tuple[jax.Array, Callable[[Tree], Tree]],
-) -> tuple[jax.typing.ArrayLike, list[Callable[[Tree], Tree]]]:
-    """A stage for `in_turn`, from (condition, branch). If none holds, the state stays."""
-    index = sum(i * holds.astype(jnp.int32) for i, (holds, _) in enumerate(cases, start=1))
-    return index, [lambda same: same, *(branch for _, branch in cases)]
 
 
 def cut(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:

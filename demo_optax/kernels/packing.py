@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from demo_optax._compiler import _xla
+from demo_optax.kernels import fusion
 
 # The shape of an array of codes, and the bits of each.
 Field = tuple[tuple[int, ...], int]
@@ -51,7 +51,7 @@ def unpack_bits(packed: jax.Array, count: int) -> jax.Array:
     runs = (
         runs >> lax.broadcasted_iota(jnp.uint8, (1,) * (runs.ndim - 2) + (8, 1), runs.ndim - 2)
     ) & 1
-    return _xla.unfused(runs).reshape(*packed.shape[:-1], -1)[..., :count]
+    return fusion.unfused(runs).reshape(*packed.shape[:-1], -1)[..., :count]
 
 
 def split(rows: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
@@ -101,10 +101,10 @@ def unpack_window(planes: jax.Array, start: jax.Array, shape: tuple[int, ...]) -
 def pack_fields(fields: Sequence[jax.Array], widths: Sequence[int]) -> jax.Array:
     """One byte string for many unsigned arrays. Those of equal width are packed together."""
     parts = [
-        pack(_xla.unfused(jnp.hstack([fields[i].reshape(1, -1) for i in members])), bits)[0]
+        pack(fusion.unfused(jnp.hstack([fields[i].reshape(1, -1) for i in members])), bits)[0]
         for bits, members in _by_width([field.shape for field in fields], widths).items()
     ]
-    return jnp.concatenate(_xla.unfused(parts)) if parts else jnp.zeros(0, jnp.uint8)
+    return jnp.concatenate(fusion.unfused(parts)) if parts else jnp.zeros(0, jnp.uint8)
 
 
 def unpack_fields(
@@ -116,7 +116,7 @@ def unpack_fields(
     parts = split(packed, list(sections(shapes, widths).values()))
     fields: dict[int, jax.Array] = {}
     for (bits, members), part in zip(groups.items(), parts, strict=True):
-        codes = _xla.unfused(unpack(part, bits, sum(sizes[bits])))
+        codes = fusion.unfused(unpack(part, bits, sum(sizes[bits])))
         fields.update(zip(members, split(codes, sizes[bits]), strict=True))
     return [
         fields[i].reshape(len(packed), *shape)

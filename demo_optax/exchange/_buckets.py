@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 import jax
 import jax.numpy as jnp
 
-from demo_optax._compiler import _xla
 from demo_optax._layout import _stacks
-from demo_optax.compression.tiling import Tiling
+from demo_optax.kernels import fusion
+from demo_optax.kernels.tiles.tiling import Tiling
 
 # This bounds the temporary copy that joining makes.
 _MOST_ENTRIES = 2**22
@@ -35,7 +35,7 @@ class Bucket:
         if len(self.members) == 1:
             return leaves[self.members[0]]
         pairs = zip(self.members, self.tilings, strict=True)
-        return jnp.concatenate(_xla.unfused([tiling.split(leaves[i]) for i, tiling in pairs]))
+        return jnp.concatenate(fusion.unfused([tiling.split(leaves[i]) for i, tiling in pairs]))
 
     def split(self, joined: jax.Array) -> dict[int, jax.Array]:
         if len(self.members) == 1:
@@ -49,7 +49,7 @@ class Bucket:
 
     def split_tiles(self, joined: jax.Array) -> dict[int, jax.Array]:
         counts = [tiling.count for tiling in self.tilings]
-        parts = zip(self.members, self.tilings, _xla.cut(joined, counts), strict=True)
+        parts = zip(self.members, self.tilings, fusion.cut(joined, counts), strict=True)
         return {i: part.reshape(*tiling.grid, tiling.entries) for i, tiling, part in parts}
 
 

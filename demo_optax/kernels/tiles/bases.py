@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from demo_optax._compiler._xla import one_matrix_at_a_time
+from demo_optax.kernels.fusion import one_matrix_at_a_time
 
 # A square matrix for each side of a tile, whose rows are basis vectors. None is the identity.
 Basis = Sequence[jax.Array] | None

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from demo_optax._base._types import Tree
-from demo_optax.compression import quantize
-from demo_optax.compression.tiling import Tiling
+from demo_optax.kernels.tiles import quantize
+from demo_optax.kernels.tiles.tiling import Tiling
 
 _SLAB_ENTRIES = 2**17
 
