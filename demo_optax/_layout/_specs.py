@@ -154,7 +154,8 @@ def anchor(tree: Tree, mesh: AnyMesh) -> Tree:
     """Tells `jit` the mesh's devices, which it would not know if no input lay on them."""
     if isinstance(mesh, jax.sharding.AbstractMesh) or not jax.sharding.get_abstract_mesh().empty:
         return tree
-    on_mesh = jax.shard_map(lambda: jnp.int32(0), mesh=mesh, in_specs=(), out_specs=P())()
-    # JAX keeps all of a barrier's operands as long as any of its results is used.
+    on_mesh = jax.shard_map(lambda: jnp.bool(True), mesh=mesh, in_specs=(), out_specs=P())()
+    # JAX keeps the map as long as any result is used. XLA then drops the choice between equals, so
+    # unlike a barrier it does not keep an update from fusing with the code that applies it.
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.tree.map(lambda x: jax.lax.optimization_barrier((x, on_mesh))[0], tree)
+        return jax.tree.map(lambda x: jax.lax.select(on_mesh, x, x), tree)
