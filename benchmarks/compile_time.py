@@ -21,12 +21,17 @@ OPTIMIZERS = {
     "zero_one_adam": dx.zero_one_adam(var_freeze_step=10, local_step_scaler=10, **ON_DP),
 }
 BLOCK = [(256, 768), (256, 256), (256, 1024), (1024, 256), (256,), (256,)]
+MODELS = {
+    "ResNet-50": shapes.resnet50(),
+    "transformer": [jax.ShapeDtypeStruct(shape, "float32") for shape in 25 * BLOCK],
+    "tiny": [jax.ShapeDtypeStruct(BLOCK[0], "float32")],
+}
 
 
-def seconds(name: str, leaves: int) -> measure.Row:
+def seconds(name: str, model: str) -> measure.Row:
     jax.clear_caches()
     mesh = jax.make_mesh((jax.device_count(),), ("dp",))
-    params = [jnp.zeros(BLOCK[i % len(BLOCK)]) for i in range(leaves)]
+    params = jax.tree.map(jnp.zeros_like, MODELS[model])
     start = time.perf_counter()
     tx = dx.distribute(OPTIMIZERS[name], mesh, "dp")
     jax.block_until_ready(tx.init(params))
@@ -38,15 +43,16 @@ def seconds(name: str, leaves: int) -> measure.Row:
 
 def main() -> None:
     parser = measure.parser(__doc__, "compile_time")
-    parser.add_argument("--leaves", type=int, nargs="+", default=[150])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["ResNet-50", "transformer"])
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=OPTIMIZERS)
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 4)
-    seconds("adamw", 1)  # starts the compiler
+    seconds("adamw", "tiny")  # starts the compiler
     tables = {}
-    for leaves in args.leaves:
-        rows = [seconds(name, leaves) for name in OPTIMIZERS]
+    for model in args.models:
+        rows = [seconds(name, model) for name in dict.fromkeys(["adamw", *args.optimizers])]
         rows = [row | {"× AdamW": row["both"] / rows[0]["both"]} for row in rows]
-        tables[f"Seconds for {leaves} leaves"] = rows
+        tables[f"Seconds for {model}"] = rows
     measure.record(args.out, tables)
 
 

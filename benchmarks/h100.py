@@ -22,16 +22,18 @@ def missing_packages() -> list[str]:
 
 
 @functools.cache
-def devices(card: str = "h100", hosts: int = 2) -> list[Any]:
-    """Eight cards, which can be compiled for but not run on."""
+def devices(card: str = "h100", hosts: int = 2, count: int = 8) -> list[Any]:
+    """GPUs that can be compiled for but not run on."""
     figures = Path(__file__).with_name(f"{card}.txtpb").read_text()
     return topologies.get_topology_desc(
-        card, platform="cuda", target_config=figures, topology=f"1x{hosts}x{8 // hosts}"
+        card, platform="cuda", target_config=figures, topology=f"1x{hosts}x{count // hosts}"
     ).devices
 
 
 def mesh(card: str = "h100", hosts: int = 2, **sizes: int) -> jax.sharding.Mesh:
-    used = np.array(devices(card, hosts)[: math.prod(sizes.values())])
+    count = math.prod(sizes.values())
+    available = devices(card, hosts) if count <= 8 else devices(card, count // 8, count)
+    used = np.array(available[:count])
     return jax.sharding.Mesh(used.reshape(*sizes.values()), tuple(sizes))
 
 

@@ -19,6 +19,45 @@ def olmo(width: int) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct((50304, width), "float32"), *16 * layer(width)]
 
 
+def resnet50() -> dict[str, Any]:
+    """Returns ResNet-50's 161 parameters, under the names that Flax gives them."""
+
+    def array(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, "float32")
+
+    def convolution(name: str, side: int, inputs: int, outputs: int) -> dict[str, Any]:
+        return {
+            f"Conv_{name}": {"kernel": array(side, side, inputs, outputs)},
+            f"BatchNorm_{name}": {"scale": array(outputs), "bias": array(outputs)},
+        }
+
+    params = convolution("init", 7, 3, 64)
+    inputs = 64
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        width = 64 * 2**stage
+        for i in range(blocks):
+            block = convolution("0", 1, inputs, width) | convolution("1", 3, width, width)
+            block |= convolution("2", 1, width, 4 * width)
+            if i == 0:
+                block |= convolution("projection", 1, inputs, 4 * width)
+            params[f"Block_{stage}_{i}"] = block
+            inputs = 4 * width
+    return params | {"Dense_0": {"kernel": array(inputs, 1000), "bias": array(1000)}}
+
+
+def odd_shapes() -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns parameters that no tile divides, or that are thin, stacked or split into heads."""
+    shapes = {
+        "embedding": (50257, 200),
+        "kernel": (1001, 3003),
+        "scanned_layers": (6, 1000, 1500),
+        "query": (1024, 16, 96),
+        "thin": (100_000, 6),
+        "bias": (3003,),
+    }
+    return {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}
+
+
 # The layers, the width, the MLP's width, the width of all keys, and the vocabulary.
 LLAMAS = {
     "tiny": (2, 128, 256, 64, 512),
@@ -68,10 +107,10 @@ def on_mesh(tree: Any, mesh: jax.sharding.Mesh, specs: Any) -> Any:
 
 
 def update_arguments(
-    tx: Any, params: Any, mesh: jax.sharding.Mesh, spec: jax.P = REPLICATED
+    tx: Any, params: Any, mesh: jax.sharding.Mesh, specs: Any = REPLICATED
 ) -> tuple[Any, Any, Any]:
     """Abstract (grads, state, params) for a `tx` distributed over "dp"."""
-    params = on_mesh(params, mesh, spec)
+    params = on_mesh(params, mesh, specs)
     grads = jax.tree.map(lambda leaf: leaf.update(shape=(mesh.shape["dp"], *leaf.shape)), params)
     state = on_mesh(jax.eval_shape(tx.init, params), mesh, dx.state_specs(tx, params))
-    return on_mesh(grads, mesh, jax.P("dp", *spec)), state, params
+    return on_mesh(grads, mesh, jax.tree.map(lambda spec: jax.P("dp", *spec), specs)), state, params

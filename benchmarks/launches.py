@@ -1,0 +1,149 @@
+"""The GPU kernels that a compiled program launches, with the bytes and modelled time of each.
+
+A launch reads its operands and writes its results once, from and to the GPU's memory. It takes as
+long as the slower of that and its matmuls, plus a fixed latency. The model knows nothing of caches,
+of the links between GPUs, or of the work inside a sort.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from demo_optax._compiler import _branches
+from demo_optax.analysis import _hlo
+from demo_optax.analysis._hlo import Computation, Instruction
+
+# What an H100 attains, which is less than its data sheet's peaks.
+BYTES_A_SECOND = 3e12
+FLOPS_A_SECOND = {"float32": 40e12, "tf32": 300e12, "16 bits": 650e12}
+LATENCY = 2e-6
+
+_FREE = {
+    *("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"),
+    *("partition-id", "replica-id", "opt-barrier", "add-dependency"),
+}
+_READS_A_PART = ("slice", "dynamic-slice", "gather")
+_WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}
+_KINDS = ("dot", "sort", "scatter", "gather", "reduce", "transpose")
+_CONTRACTED = r'lhs_contracting_dim(?:s=\{|ensions":\[)(.*?)[\]}]'
+
+
+class Launch(NamedTuple):
+    """One kernel. `count` is how often a step runs it, and the other figures are for one run."""
+
+    instruction: Instruction
+    kind: str
+    count: int
+    bytes: int
+    compute_seconds: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """The modelled time of all of its runs."""
+        return self.count * (max(self.bytes / BYTES_A_SECOND, self.compute_seconds) + LATENCY)
+
+
+def total_bytes(launches: Collection[Launch]) -> int:
+    return sum(launch.count * launch.bytes for launch in launches)
+
+
+class Program:
+    """A scheduled XLA:GPU module, read from `compiled.as_text()`."""
+
+    def __init__(self, text: str) -> None:
+        self._computations, self._entry = _hlo.parse(text)
+
+    def launches(self, branches: Collection[str] = ()) -> list[Launch]:
+        """Returns the launches of a step that takes only the branches with these names.
+
+        Where several branches of a conditional qualify, the one that moves the most bytes counts.
+        """
+        return list(self._walk(self._entry, 1, set(branches)))
+
+    def _walk(self, name: str, count: int, branches: set[str]) -> Iterator[Launch]:
+        computation = self._computations[name]
+        for instruction in computation.values():
+            opcode = instruction.opcode
+            if opcode in _FREE or opcode.endswith(("-done", "-update")):
+                continue
+            if opcode == "conditional":
+                taken = [x for x in instruction.callees if self._branch_names(x) <= branches]
+                if not taken:
+                    raise ValueError(f"%{instruction.name} has no branch among {branches}.")
+                yield from max(
+                    (list(self._walk(x, count, branches)) for x in taken), key=total_bytes
+                )
+            elif opcode == "while":
+                if "known_trip_count" not in instruction.attributes:
+                    raise ValueError(f"%{instruction.name} is a loop of unknown length.")
+                for callee in instruction.callees:
+                    yield from self._walk(callee, count * instruction.trips, branches)
+            elif opcode in ("call", "async-start"):
+                yield from self._walk(instruction.callees[0], count, branches)
+            elif opcode in ("fusion", "fusion-start"):
+                yield _fusion(instruction, self._computations[instruction.callees[0]], count)
+            else:
+                yield _unfused(instruction, computation, count)
+
+    def _branch_names(self, name: str) -> set[str]:
+        scopes = (x.attribute(r'op_name="(.*?)"') or "" for x in self._computations[name].values())
+        return {branch.name for scope in scopes for branch in _branches.declared(scope)}
+
+
+def _unfused(instruction: Instruction, computation: Computation, count: int) -> Launch:
+    """The launch of a library call, a collective, a copy or a sort."""
+    read = sum(computation[name].bytes for name in set(instruction.operands))
+    written = instruction.bytes
+    kind = instruction.attribute(r'custom_call_target="(.*?)"') or instruction.opcode
+    if instruction.opcode.endswith("-start"):
+        # Its own result repeats its operands.
+        written = sum(x.bytes for x in computation.values() if instruction.name in x.operands)
+    if "cublas" in kind or kind == "dot":
+        # The second result is a workspace, of which a matmul touches little.
+        item_bytes = 2 if instruction.type.lstrip("(").startswith(("bf16", "f16")) else 4
+        written = item_bytes * math.prod(instruction.shape)
+        return Launch(instruction, "dot", count, read + written, _matmul(instruction, computation))
+    return Launch(instruction, kind.removesuffix("-start"), count, read + written)
+
+
+def _fusion(instruction: Instruction, body: Computation, count: int) -> Launch:
+    """The launch of a fusion, which touches only those parts of an array that it slices."""
+    inside = list(body.values())
+    read = sum(min(x.bytes, _bytes_read(x, inside)) for x in inside if x.opcode == "parameter")
+    written = inside[-1].bytes
+    for x in inside:
+        if x.opcode in _WRITES_A_PART:
+            written += body[x.operands[_WRITES_A_PART[x.opcode]]].bytes - x.bytes
+    opcodes = {x.opcode for x in inside}
+    kind = next((opcode for opcode in _KINDS if opcode in opcodes), "loop")
+    seconds = sum(_matmul(x, body) for x in inside if x.opcode == "dot")
+    return Launch(instruction, kind, count, read + written, seconds)
+
+
+def _bytes_read(array: Instruction, body: list[Instruction]) -> int:
+    """Returns how many bytes of an array the instructions of a fusion read."""
+    total = 0
+    for user in body:
+        if array.name not in user.operands:
+            continue
+        is_first = user.operands[0] == array.name
+        if user.opcode == "bitcast" and user is not body[-1]:
+            total += _bytes_read(user, body)
+        elif is_first and user.opcode in _READS_A_PART:
+            total += user.bytes
+        elif not (is_first and user.opcode in _WRITES_A_PART):
+            total += array.bytes
+    return total
+
+
+def _matmul(instruction: Instruction, computation: Computation) -> float:
+    """Returns the seconds that a matmul's arithmetic takes."""
+    left = computation[instruction.operands[0]]
+    contracted = _hlo.integers(instruction.attribute(_CONTRACTED) or "")
+    flops = 2 * math.prod(left.shape[axis] for axis in contracted) * math.prod(instruction.shape)
+    attributes = instruction.attributes.lower()
+    if passes := instruction.attribute(r"(?i)bf16_bf16_f32_x(\d)"):
+        return int(passes) * flops / FLOPS_A_SECOND["16 bits"]
+    if left.type.startswith(("bf16", "f16")):
+        return flops / FLOPS_A_SECOND["16 bits"]
+    return flops / FLOPS_A_SECOND["float32" if "highest" in attributes else "tf32"]
