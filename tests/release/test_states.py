@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import orbax.checkpoint as ocp
@@ -39,6 +40,31 @@ def test_checkpoints_open_plainly_and_go_on_to_the_same_weights(release, case):
     assert_equal(saved["params"], raw[case]["params"])
     end, _ = loop.run(saved["params"], saved["state"], states.gradients(case)[1])[-1]
     assert_close(end, saved["end"])
+
+
+def kept_runs():
+    for release in [x for x in RELEASES if (x / "states.zip").exists()]:
+        with zipfile.ZipFile(release / "states.zip") as archive:
+            names = sorted({name.split("/")[0] for name in archive.namelist()})
+        yield from (pytest.param(release, name, id=f"{release.name}-{name}") for name in names)
+
+
+@pytest.mark.parametrize("release, name", list(kept_runs()))
+@pytest.mark.long
+def test_the_state_of_every_phase_opens_plainly_and_ends_as_the_unbroken_run(
+    release, name, tmp_path
+):
+    with zipfile.ZipFile(release / "states.zip") as archive:
+        archive.extractall(tmp_path, [x for x in archive.namelist() if x.startswith(f"{name}/")])
+    run = states.RUNS[name]
+    loop, params, state = run.start()
+    target = {phase: {"params": params, "state": state} for phase in run.stops} | {"end": params}
+    saved = ocp.StandardCheckpointer().restore(tmp_path / name, target)
+    ends = {
+        phase: loop.run(**saved[phase], grads=run.gradients(after=step))[-1][0]
+        for phase, step in run.stops.items()
+    }
+    assert_close(ends, dict.fromkeys(ends, saved["end"]))
 
 
 @functools.cache
