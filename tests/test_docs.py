@@ -31,8 +31,12 @@ PARSERS = {
     "python .*train_pretrained.py|demo-optax (train|plan)": functools.partial(
         commands.parse, "train"
     ),
+    "demo-optax prepare": functools.partial(commands.parse, "prepare"),
+    "demo-optax export": functools.partial(commands.parse, "export"),
     "python examples/train_sites.py": lm_options.parse_for_sites,
-    "python -m demo_optax.sites|demo-optax(?= status| amend)": sites_command._parser().parse_args,
+    "python -m demo_optax.sites|demo-optax(?= status| report| amend)": (
+        sites_command._parser().parse_args
+    ),
 }
 slow = pytest.mark.slow
 
@@ -187,13 +191,29 @@ def test_the_code_of_a_released_manual_still_runs(page, tmp_path):
         runners[language](page, tmp_path)
 
 
-@pytest.mark.parametrize("start", PARSERS)
-@pytest.mark.parametrize("manual", [PAGES, RELEASED_PAGES], ids=["today's", "released"])
-def test_the_commands_of_every_manual_parse(manual, start):
+def command_lines(manual):
     code = "".join("".join(blocks(page, "text") + blocks(page, "sh")) for page in manual)
-    lines = [line.split("&& ")[-1] for line in code.replace("\\\n", "").splitlines()]
+    return [line.split("&& ")[-1] for line in code.replace("\\\n", "").splitlines()]
+
+
+every_manual = pytest.mark.parametrize(
+    "manual", [PAGES, RELEASED_PAGES], ids=["today's", "released"]
+)
+
+
+@pytest.mark.parametrize("start", PARSERS)
+@every_manual
+def test_the_commands_of_every_manual_parse(manual, start):
+    lines = command_lines(manual)
     flags = [line[found.end() :] for line in lines if (found := re.match(start, line))]
-    assert len([PARSERS[start](shlex.split(line, comments=True)) for line in flags]) >= 3
+    assert [PARSERS[start](shlex.split(line, comments=True)) for line in flags]
+
+
+@every_manual
+def test_each_demo_optax_command_of_a_manual_has_a_parser(manual):
+    lines = [line for line in command_lines(manual) if line.startswith("demo-optax ")]
+    assert len(lines) >= 10
+    assert [line for line in lines if not re.match("|".join(PARSERS), line)] == []
 
 
 @slow

@@ -2,13 +2,13 @@
 
 With that release first on the path: python -m tests.release.runs tests/data/releases/COMMIT
 Each archive holds what was stored at the stop, and the weights on which the unbroken run ends.
+`data.zip` holds prepared text and chats, and the rows that the release read from them.
 """
 
 import functools
 import re
 import shutil
 import sys
-import tempfile
 import threading
 from pathlib import Path
 from unittest import mock
@@ -18,19 +18,21 @@ import numpy as np
 import optax
 
 import demo_optax as dx
+from demo_optax.trainer.data import prepare, writing
 from tests.helpers import Loop, at, make_mesh, random_tree, save
 from tests.launch import ROOT
 from tests.release import states
 from tests.sites.helpers import PARAMS, SHAPES, rate, stepper, together
-from tests.trainer.helpers import command
+from tests.trainer.helpers import MODEL, as_lines, command, saved, texts
 
 # The sites stop one step into a round, while the round before is on its way.
 SITES_STOP, SITES_END = 45, 64
 EXAMPLES = random_tree(SHAPES, 997, seed=2)
 SITE_RECIPES = {
     "sites": {"top_k": 2048, "weight_decay": 0.1},
-    # NumPy's zero made this release keep a shared momentum, and its one record a gain.
+    # NumPy's zero made f1968cc keep a shared momentum, and its one record a gain.
     "sites_numpy": {"outer_momentum": np.float32(0), "embedding_gain": np.float32(1)},
+    "sites_kl_shampoo": {"inner": "kl_shampoo"},
 }
 
 
@@ -73,15 +75,61 @@ def keep_sites(name, folder, scratch):
     np.savez(folder / "end.npz", **run_sites(scratch, name, SITES_END)[0][0].shared)
 
 
+CONTEXT = 16
+CORPORA = ("text", "chats")
+# It is short, so that a row has room for two chats.
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}{{ m.content }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}a{% endif %}"
+)
+
+
+def rows_of(folder):
+    """The tokens, document numbers and loss masks of all rows of a prepared corpus."""
+    corpus = prepare.open_corpus(str(folder), CONTEXT)
+    parts = {
+        "training": [corpus.row(i) for i in range(corpus.rows)],
+        "held_out": [corpus.held_out_row(i) for i in corpus.held_out_places(1000)],
+    }
+    return {
+        f"{part}_{field}": np.stack([getattr(row, field) for row in rows])
+        for part, rows in parts.items()
+        for field in ("tokens", "documents", "has_loss")
+    }
+
+
+def keep_data(folder, scratch):
+    model = shutil.copytree(MODEL, scratch / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+
+    def chat(i):
+        turns = [("user", str(i)), ("assistant", "y" * (1 + i % 3))] * (1 + (i % 5 == 0))
+        return {"messages": [{"role": role, "content": content} for role, content in turns]}
+
+    contents = {"text": texts("word"), "chats": as_lines(map(chat, range(100)))}
+    for name in CORPORA:
+        data = saved(scratch, f"{name}.jsonl", contents[name])
+        flags = ["--model", model, "--data", data, "--context", CONTEXT, "--out", folder / name]
+        # Small shards, so that the rows come from several.
+        with mock.patch.multiple(writing, SHARD_TOKENS=800, MOST_HELD_OUT_TOKENS=200):
+            command("prepare", *flags)
+        np.savez(folder / f"{name}.npz", **rows_of(folder / name))
+
+
 TRAINER_STOP = 10
 TRAINER_FLAGS = ["--name", "a", "--data", ROOT / "LICENSE", "--micro-batch", 1, "--batch", 8]
 TRAINER_FLAGS += ["--model", ROOT / "tests/data/families/qwen2", "--steps", 24, "--keep-every", 8]
-TRAINER_FLAGS += ["--context", 16, "--held-out", 4, "--every", 4, "--overlap", 3]
+TRAINER_FLAGS += ["--context", CONTEXT, "--held-out", 4, "--every", 4, "--overlap", 3]
 TRAINER_FLAGS += ["--learning-rate", 0.02]
 
 
-def run_trainer(folder, cache):
-    places = ["--store", folder / "store", "--out", folder / "out", "--cache", cache]
+def run_trainer(release, folder, scratch):
+    """If the release kept prepared data, that is the site's own, whose place its folder holds."""
+    places = ["--store", folder / "store", "--out", folder / "out", "--cache", scratch / "cache"]
+    if (release / "data.zip").exists():
+        shutil.unpack_archive(release / "data.zip", scratch / "data")
+        text, chats = (scratch / "data" / name for name in CORPORA)
+        places += ["--own-data", text, chats, "--weights", "shared", 0.5, text, 0.25, chats, 0.25]
     command("train", *places, *TRAINER_FLAGS)
 
 
@@ -90,18 +138,19 @@ def flat_weights(store):
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
 
-def keep_trainer(folder, scratch):
+def keep_trainer(release, folder, scratch):
     terminated = property(lambda site: site.step >= TRAINER_STOP)
     with mock.patch.object(dx.sites.Site, "terminated", terminated):
         try:
-            run_trainer(folder, scratch / "cache")
+            run_trainer(release, folder, scratch)
         except SystemExit as ending:
             assert "SIGTERM" in str(ending)
     np.savez(folder / "loaded.npz", **flat_weights(folder / "store"))
-    run_trainer(scratch, scratch / "cache")
+    run_trainer(release, scratch, scratch)
     np.savez(folder / "end.npz", **flat_weights(scratch / "store"))
 
 
+# These are f1968cc's states on a mesh. Later releases keep theirs with `states.RUNS`.
 MESH_STOP, MESH_END = 9, 16
 MESH_GRADS = random_tree(SHAPES, MESH_END, 2, seed=3)
 ROUNDS = {"every": 4, "top_k": 256, "axis_name": "dp"}
@@ -129,14 +178,6 @@ def mesh_loop(name):
     return Loop(ON_A_MESH[name](), make_mesh(dp=2, fsdp=2), {"b": jax.P(), "w": jax.P("fsdp")})
 
 
-def keep_meshes(folder, scratch):
-    for name in ON_A_MESH:
-        loop = mesh_loop(name)
-        history = loop.run(*loop.start(PARAMS), MESH_GRADS)
-        params, state = history[MESH_STOP - 1]
-        save(folder / name, {"params": params, "state": state, "end": history[-1][0]})
-
-
 def keep_docs_code(source, folder):
     """Each page of the release in `source`, with nothing but its code and commands."""
     folder.mkdir(parents=True)
@@ -146,23 +187,19 @@ def keep_docs_code(source, folder):
         kept = [
             f"```{language}\n{code}```\n"
             for language, code in blocks
-            if language in ("python", "sh") or code.startswith("python ")
+            if language in ("python", "sh") or re.search(r"(?m)^(python|demo-optax) ", code)
         ]
         if kept:
             (folder / page.name).write_text("\n".join(kept), encoding="utf-8")
 
 
 def record(release):
-    keep_docs_code(Path(dx.__file__).parents[1], release / "docs")
-    keepers = {name: functools.partial(keep_sites, name) for name in SITE_RECIPES}
-    for name, keep in (keepers | {"trainer": keep_trainer, "meshes": keep_meshes}).items():
-        with tempfile.TemporaryDirectory() as temporary:
-            kept = Path(temporary, "kept")
-            kept.mkdir()
-            keep(kept, Path(temporary, "unbroken"))
-            for marker in kept.rglob("commit_success.txt"):
-                marker.write_text("")  # Orbax writes the absolute path here.
-            shutil.make_archive(release / name, "zip", kept)
+    if not (release / "docs").exists():
+        keep_docs_code(Path(dx.__file__).parents[1], release / "docs")
+    for name in ("sites", "sites_kl_shampoo"):
+        states.archive(release / name, functools.partial(keep_sites, name))
+    states.archive(release / "data", keep_data)
+    states.archive(release / "trainer", functools.partial(keep_trainer, release))
 
 
 if __name__ == "__main__":

@@ -15,14 +15,24 @@ from tests.launch import ROOT
 from tests.release import runs
 from tests.sites.helpers import PARAMS
 
-RELEASE = ROOT / "tests/data/releases/f1968cc"
+RELEASES = ROOT / "tests/data/releases"
+RELEASE_0_2 = RELEASES / "f1968cc"
 OTHER_DEFAULTS = {"every": 32, "top_k": 7, "momentum": 0.85, "lookahead": 0.2, "decay": 0.5}
 OTHER_DEFAULTS |= {"outer_momentum": 0.4, "outer_gain": 0.1, "embedding_gain": 0.5}
 OTHER_DEFAULTS |= {"weight_decay": 0.3, "state_dtype": "bfloat16", "fast_muon": True}
 
 
 def unpack(name, folder):
-    shutil.unpack_archive(RELEASE / f"{name}.zip", folder)
+    shutil.unpack_archive(RELEASE_0_2 / f"{name}.zip", folder)
+
+
+def every_archive(pattern):
+    paths = sorted(RELEASES.glob(f"*/{pattern}.zip"))
+    return pytest.mark.parametrize("archive", paths, ids=lambda x: f"{x.parent.name}-{x.stem}")
+
+
+def restore_plainly(path, fresh):
+    return ocp.StandardCheckpointer().restore(path, fresh)
 
 
 def weights(path):
@@ -37,12 +47,13 @@ def other_defaults(monkeypatch):
 
 
 @pytest.mark.usefixtures("other_defaults")
-@pytest.mark.parametrize("name", runs.SITE_RECIPES)
-def test_sites_resume_in_mid_round_and_end_as_the_unbroken_run(name, tmp_path):
-    unpack(name, tmp_path)
+@every_archive("sites*")
+def test_sites_resume_in_mid_round_and_end_as_the_unbroken_run(archive, tmp_path):
+    shutil.unpack_archive(archive, tmp_path)
     loaded = dx.sites.load(tmp_path / "store")
     chex.assert_trees_all_close(loaded, weights(tmp_path / "shared.npz"), atol=1e-5)
-    results = runs.run_sites(tmp_path, name, runs.SITES_END, restore_migrated)
+    restore = restore_migrated if archive.parent == RELEASE_0_2 else restore_plainly
+    results = runs.run_sites(tmp_path, archive.stem, runs.SITES_END, restore)
     assert [first for _, first in results] == np.load(tmp_path / "first_examples.npy").tolist()
     for end in [state.shared for state, _ in results] + [dx.sites.load(tmp_path / "store")]:
         chex.assert_trees_all_close(end, weights(tmp_path / "end.npz"), atol=1e-5)
@@ -55,15 +66,24 @@ def test_a_site_names_the_migration_that_an_old_state_needs(tmp_path):
         site.sync(PARAMS, restore_on_host(tmp_path / "a"))
 
 
+@pytest.mark.parametrize("name", runs.CORPORA)
+@every_archive("data")
+def test_prepared_data_gives_the_same_tokens_and_loss_masks(archive, name, tmp_path):
+    shutil.unpack_archive(archive, tmp_path)
+    kept = dict(np.load(tmp_path / f"{name}.npz"))
+    chex.assert_trees_all_equal(runs.rows_of(tmp_path / name), kept)
+
+
 @pytest.mark.long
 @pytest.mark.usefixtures("other_defaults")
-def test_the_trainer_resumes_from_its_store_and_its_folder(tmp_path, monkeypatch, capsys):
+@every_archive("trainer")
+def test_the_trainer_resumes_from_its_store_and_its_folder(archive, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(run.DEFAULTS, "top_k", 9)
     monkeypatch.setitem(run.FOR_PRETRAINED_WEIGHTS, "embedding_gain", 1.0)
-    unpack("trainer", tmp_path)
+    shutil.unpack_archive(archive, tmp_path)
     stopped, end = weights(tmp_path / "loaded.npz"), weights(tmp_path / "end.npz")
     chex.assert_trees_all_close(runs.flat_weights(tmp_path / "store"), stopped, atol=1e-5)
-    runs.run_trainer(tmp_path, tmp_path / "cache")
+    runs.run_trainer(archive.parent, tmp_path, tmp_path / "scratch")
     assert f"Restored its own state of step {runs.TRAINER_STOP}" in capsys.readouterr().out
     # Other machine code may flip the sign of a few coefficients.
     reached = runs.flat_weights(tmp_path / "store")
