@@ -49,7 +49,8 @@ UPDATES = {
     "AdamW": _dense(optax.adamw(RATE)),
     "LAMB": _dense(optax.lamb(RATE)),
     "Muon": _dense(optax.contrib.muon(RATE)),
-    "DeMo, XLA": Update(dx.demo(**ON_DP)),
+    "DeMo, kernels": Update(dx.demo(implementation="mosaic", **ON_DP)),
+    "DeMo, XLA": Update(dx.demo(implementation="xla", **ON_DP)),
     "1-bit Adam": Update(dx.onebit_adam(freeze_step=100, **ON_DP), {"onebit": 1}),
     "1-bit LAMB": Update(dx.onebit_lamb(freeze_step=100, **ON_DP), {"onebit": 1}),
     "0/1 Adam, local step": Update(_ZERO_ONE, {"local": 1}),
@@ -115,7 +116,7 @@ def explain(step: list[tuple[float, Launch]], model: str, workers: str) -> str:
         for (kind, source), own in groups.items()
     ]
     rows.sort(key=lambda row: -row["bytes a parameter"])
-    return measure.table(row for row in rows if row["bytes a parameter"] >= 0.1)
+    return measure.table(row for row in rows if row["bytes a parameter"] >= 0.05)
 
 
 def parse() -> argparse.Namespace:

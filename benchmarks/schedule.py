@@ -1,13 +1,12 @@
-"""Reads the programs that XLA compiles for GPUs: Domino's overlap and DeMo's kernels."""
+"""Reads the programs that XLA compiles for GPUs: how well Domino hides its collectives."""
 
 import dataclasses
-import re
 import time
 
 import jax
 
 import demo_optax as dx
-from benchmarks import h100, measure, shapes
+from benchmarks import h100, measure
 from benchmarks.domino_model import VARIANTS, Workload
 
 # 60% of the dense bfloat16 peak, and NVLink's bits a second each way, from NVIDIA's data sheets.
@@ -49,21 +48,6 @@ def compile_time(layers: int) -> measure.Row:
     return {"layers": layers, "seconds": time.process_time() - start}
 
 
-def selection(top_k: int) -> measure.Row:
-    mesh = h100.mesh(dp=8)
-    tx = dx.distribute(dx.demo(1e-3, top_k=top_k, axis_name="dp"), mesh, "dp")
-    arguments = shapes.update_arguments(tx, shapes.olmo(1024), mesh)
-    step = h100.compile_step(tx.update, *arguments, donate_argnums=1)
-    text = step.as_text()
-    sorted_shapes = re.findall(r"= \(?\w+\[([\d,]+)\].* sort\(", text)
-    return {
-        "k": top_k,
-        "lengths sorted": str(sorted({int(shape.split(",")[-1]) for shape in sorted_shapes})),
-        "library calls": ", ".join(sorted(set(re.findall(r'custom_call_target="(.*?)"', text)))),
-        "temporary MB": step.memory_analysis().temp_size_in_bytes / 1e6,
-    }
-
-
 def main() -> None:
     parser = measure.parser(__doc__, "schedule")
     args = parser.parse_args()
@@ -72,7 +56,6 @@ def main() -> None:
     tables = {
         "Overlap": [row for card in CARDS for kind in KINDS for row in overlap(card, kind)],
         "Compiling": [compile_time(layers) for layers in (4, 32)],
-        "DeMo on OLMo-300M, 8 workers": [selection(top_k) for top_k in (8, 32)],
     }
     measure.record(args.out, tables)
 

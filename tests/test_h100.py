@@ -184,11 +184,3 @@ def test_the_arithmetic_is_read_from_the_program():
     report = schedule.traffic(workload, 1, "h100")
     per_token = 4 * 4096**2 + 3 * 4096 * 11008 + 2 * 1024 * 4096
     assert report.flops == pytest.approx(6 * 32 * 8 * 1024 * per_token / 8, rel=0.01)
-
-
-def test_demo_takes_the_gpus_top_k_kernel_and_one_scatter_for_all_workers():
-    mesh = h100.mesh(dp=8)
-    tx = dx.distribute(dx.demo(1e-3, top_k=8, axis_name="dp"), mesh, "dp")
-    args = shapes.update_arguments(tx, shapes.layer()[:1], mesh)
-    text = h100.compile_step(tx.update, *args).as_text()
-    assert "TopK" in text and not re.search(r" (sort|while)\(", text)

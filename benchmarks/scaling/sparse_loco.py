@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 import demo_optax as dx
 from demo_optax.kernels import packing
-from demo_optax.kernels.tiles import coefficients, quantize, tiling, topk
+from demo_optax.kernels.tiles import quantize, tiling, topk
+from demo_optax.kernels.tiles.code import Code
+from demo_optax.kernels.tiles.codec import TileCodec
 
 SIDE = 64
 
@@ -49,7 +51,7 @@ class SparseLoCo(dx.exchange.Exchange):
             values = topk.take(owed, indices)
             sizes = [half.mean(axis=1) for half in jnp.split(jnp.abs(values), [k // 2], axis=1)]
             signs, (levels, _) = values >= 0, quantize.encode(jnp.stack(sizes, axis=1), 16)
-            left.append(coefficients.add_at(owed, indices, -_values(signs, levels)))
+            left.append(topk.add_at(owed, indices, -_values(signs, levels)))
             fields += [indices.astype(jnp.uint32), signs.astype(jnp.uint32), levels]
             widths += [bits for _, bits in described]
         return packing.pack_fields(fields, widths), left
@@ -58,11 +60,11 @@ class SparseLoCo(dx.exchange.Exchange):
         formats = self._formats(layout)
         shapes, widths = zip(*(field for *_, fields in formats for field in fields), strict=True)
         fields, means = iter(packing.unpack_fields(inbox, shapes, widths)), []
-        for tiles, _, _ in formats:
+        for tiles, k, _ in formats:
             indices, values = next(fields).astype(jnp.int32), _values(next(fields), next(fields))
-            means.append(
-                coefficients.mean(indices, values, round.weights, None, tiles, by_senders=True)
-            )
+            codec = TileCodec(tiles, Code(tiles.entries, k, value_bits=32, grouped=False))
+            messages = jax.vmap(codec.code.write)(indices, values)
+            means.append(codec.mean(messages, round.weights, None, by_senders=True))
         return means, errors
 
 

@@ -1,5 +1,6 @@
 """The corners of JAX that are most likely to move between versions."""
 
+import contextlib
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -28,6 +29,12 @@ def axis_size(axis_name: Hashable) -> int | None:
         return lax.axis_size(axis_name)
     except NameError:
         return None
+
+
+def outside_any_mesh() -> contextlib.AbstractContextManager[object]:
+    """Returns a context with no mesh axes, in which a trace still knows its kind of device."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
 def scope(equation: core.JaxprEqn) -> str:

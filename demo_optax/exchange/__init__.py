@@ -7,7 +7,8 @@ from demo_optax.exchange.protocol import Exchange, Round
 from demo_optax.exchange.dense import Dense
 from demo_optax.exchange.low_rank import LowRank, LowRankState
 from demo_optax.exchange.onebit import OneBit, OneBitErrors
-from demo_optax.exchange.sparse import ScaleByDemoState, Sparse
+from demo_optax.optimizers._demo_state import ScaleByDemoState
+from demo_optax.optimizers.demo import Sparse
 
 __all__ = [
     "Exchange",

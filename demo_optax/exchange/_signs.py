@@ -13,12 +13,12 @@ import optax
 from demo_optax._base._types import Leaves
 from demo_optax._layout import _stacks
 from demo_optax._layout._shards import DimAxes, Layout, Split
-from demo_optax.exchange import _strips as strips
+from demo_optax.exchange._stored_shards import ShardedCodec
 from demo_optax.exchange.protocol import Exchange, Payload, Round
 from demo_optax.kernels import packing
 from demo_optax.kernels.matrices import View
 from demo_optax.kernels.tiles import quantize
-from demo_optax.kernels.tiles.coefficients import Code
+from demo_optax.kernels.tiles.code import Code, Message
 from demo_optax.kernels.tiles.tiling import Tiling, choose
 
 SIDE = 64
@@ -36,7 +36,18 @@ class _Format(NamedTuple):
     view: View
     tiling: Tiling
     code: Code
+    implementation: str | None
     stored: DimAxes = ()
+
+    @property
+    def codec(self) -> ShardedCodec:
+        return ShardedCodec(self.tiling, self.code, self.implementation, self.stored)
+
+    def messages(self, indices: jax.Array, signs: jax.Array, scales: jax.Array) -> Message:
+        """Returns the senders' fields as the codec takes them, with a scale for each tile."""
+        by_tile = (len(indices), *self.tiling.grid)
+        scales = jnp.broadcast_to(scales[..., None, None], (*by_tile, 1))
+        return Message(indices.reshape(*by_tile, -1), signs.reshape(*by_tile, -1), scales)
 
     @property
     def fields(self) -> list[tuple[tuple[int, int], int]]:
@@ -60,6 +71,7 @@ class SignCodes(Exchange):
     top_k: int
     views: tuple[View, ...]
     tables: frozenset[int] = frozenset()
+    implementation: str | None = None
 
     moves = ("gather",)
 
@@ -76,7 +88,7 @@ class SignCodes(Exchange):
         if is_table and group.bit_count() == 1:
             group = max(1, group - 1)  # So that the code for nothing takes no further bit.
         code = Code(tiling.entries, -(-tiling.entries // group), 1, True, may_skip=is_table)
-        return _Format(split, view, tiling, code)
+        return _Format(split, view, tiling, code, self.implementation)
 
     def formats(self, layout: Layout) -> dict[tuple[int, ...], _Format]:
         """By the positions of each stack's leaves. Empty ones send nothing."""
@@ -220,7 +232,7 @@ def _skip_small_ones(
 @functools.partial(jax.jit, static_argnums=1)
 def _choose(stack: jax.Array, form: _Format) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each tile's indices and signs, and each matrix's mean magnitude, or all of a table's."""
-    indices, values = strips.choose(form.view.matrices(stack), form.tiling, form.code, form.stored)
+    indices, values = form.codec.select(form.view.matrices(stack))
     signs = (values >= 0).astype(jnp.uint8)
     if form.code.may_skip:
         sizes = jnp.abs(values).reshape(len(values), -1)
@@ -234,12 +246,7 @@ def _products(
     stack: jax.Array, indices: jax.Array, signs: jax.Array, scales: jax.Array, form: _Format
 ) -> jax.Array:
     """The inner product of a leaf with what each payload decodes to."""
-    by_tile = (len(indices), *form.tiling.grid, form.code.k)
-    x = form.view.matrices(stack)
-    codes = (indices.reshape(by_tile), signs.reshape(by_tile))
-    sums = strips.signed_sums(x, *codes, form.tiling, form.code, form.stored)
-    scales = scales.astype(jnp.uint32)[..., 0]
-    return jnp.sum(quantize.decode(scales, scales, 16) * sums, axis=1)
+    return form.codec.products(form.view.matrices(stack), form.messages(indices, signs, scales))
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -247,7 +254,5 @@ def _mean(
     indices: jax.Array, signs: jax.Array, scales: jax.Array, weights: jax.Array, form: _Format
 ) -> jax.Array:
     """The weighted mean of the payloads, in the shape of the leaf's shard."""
-    by_tile = (len(weights), *form.tiling.grid, form.code.k)
-    codes = (indices.reshape(by_tile), signs.reshape(by_tile), scales.astype(jnp.uint32)[..., 0])
-    mean = strips.mean(*codes, weights, form.tiling, form.code, form.stored)
+    mean = form.codec.mean(form.messages(indices, signs, scales), weights)
     return form.view.leaf(mean, form.split.shard_shape)

@@ -38,10 +38,11 @@ def pack(codes: jax.Array, bits: int) -> jax.Array:
 
 
 def unpack(packed: jax.Array, bits: int, count: int) -> jax.Array:
-    """The inverse of `pack`, as uint32."""
+    """The inverse of `pack`, in the narrowest unsigned dtype."""
     run = jnp.arange(8, dtype=jnp.uint8)[None, :, None]
     planes = jnp.split(packed[:, None], bits, axis=2)
-    shifted = (((plane >> run) & 1).astype(jnp.uint32) << b for b, plane in enumerate(planes))
+    dtype = narrowest(bits)
+    shifted = (((plane >> run) & 1).astype(dtype) << b for b, plane in enumerate(planes))
     return functools.reduce(operator.or_, shifted).reshape(len(packed), -1)[:, :count]
 
 

@@ -1,15 +1,202 @@
-"""DeMo: decoupled momentum, of which only the largest coefficients are shared."""
+"""DeMo: decoupled momentum, of which only the largest coefficients are shared.
+
+With X the parameters, G a worker's own gradient and M its own momentum, a step of Algorithm 1 in
+Peng et al. (https://arxiv.org/abs/2411.19870) is:
+
+    M ← β·M + G                  `_accumulate`
+    Q ← top-k(DCT(M))            `_compress`, in each tile
+    M ← M − α·IDCT(Q)            `_compress`
+    all-gather Q                 between `Sparse.send` and `Sparse.receive`
+    M* ← IDCT(mean of the Q)     `Sparse.receive`
+    X ← X − η·(φ(M*) + λ·X)      `demo`
+
+The DCT is linear, so M is stored as its coefficients, which saves the first of the two IDCTs.
+"""
+
+import dataclasses
+import functools
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from demo_optax._base._types import TreeOption
+from demo_optax._base import _checks, _trees
+from demo_optax._base._types import Leaves, Shape, TreeOption
+from demo_optax._layout._shards import Layout, Split
+from demo_optax.exchange import _buckets
 from demo_optax.exchange._driver import compressed_mean
-from demo_optax.exchange.sparse import ScaleByDemoState, Sparse, SparseSign
+from demo_optax.exchange.protocol import Exchange, Payload, Round
+from demo_optax.kernels.tiles import backend, bases, code, quantize, tiling, topk
+from demo_optax.kernels.tiles.codec import TileCodec
 from demo_optax.kernels.tiles.tiling import ChunkSize
-from demo_optax.optimizers import _finish, _update_rules
+from demo_optax.optimizers import _demo_state, _finish, _update_rules
+from demo_optax.optimizers._demo_state import ScaleByDemoState
 
-__all__ = ["ScaleByDemoState", "demo", "scale_by_demo"]
+
+def _accumulate(decay: jax.Array, momentum: jax.Array, gradient: jax.Array) -> jax.Array:
+    """Returns β·M + G."""
+    return decay * momentum + gradient
+
+
+@functools.partial(jax.jit, static_argnames="basis_changes")
+def _compress(
+    codec: TileCodec,
+    basis: bases.Basis,
+    momentum: jax.Array,
+    gradient: jax.Array,
+    decay: jax.Array,
+    alpha: jax.Array,
+    basis_changes: bool,
+) -> tuple[jax.Array, code.Message, jax.Array]:
+    """Returns one array's new momentum, the message with its Q, and the energies for `metrics`."""
+    # M ← β·M + G, and the top k of DCT(M). The codec does both in one pass over the memory.
+    accumulate = jax.tree_util.Partial(_accumulate, decay)
+    if basis_changes:
+        # Coefficients would not outlive the step, so M is stored as plain tiles.
+        momentum = accumulate(momentum, codec.tiling.split(gradient))
+        momentum, codes, kept = codec.by_rows().select(momentum, basis)
+    else:
+        momentum, codes, kept = codec.select(gradient, basis, momentum, accumulate)
+
+    # Q is what the receivers will see, so the error of its quantisation stays in M.
+    message = codec.code.write(codes, kept)
+    indices, sent = codec.code.read(message)
+
+    # M ← M − α·IDCT(Q)
+    with jax.named_scope("demo_subtract"):
+        momentum = topk.add_at(momentum, indices, -alpha * sent)
+    if basis_changes:
+        momentum = bases.inverse(momentum, basis)
+    return momentum, message, _demo_state.energies(kept, kept - alpha * sent)
+
+
+_STORED_FIELDS = (
+    *("decay", "top_k", "chunk_size", "alpha", "basis"),
+    *("value_bits", "average", "seed", "selection"),
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sparse(Exchange):
+    """The exchange of `scale_by_demo`, which describes it and its arguments."""
+
+    decay: jax.typing.ArrayLike = 0.999
+    top_k: int = 32
+    chunk_size: ChunkSize = 64
+    alpha: jax.typing.ArrayLike = 1.0
+    basis: str = "dct"
+    value_bits: int = 16
+    average: str = "senders"
+    seed: int = 0
+    selection: str = "largest"
+    implementation: str | None = None
+
+    moves = ("gather",)
+    stored_as = ("Sparse", _STORED_FIELDS)
+    _has_equal_workers = False
+    _takes_sign = False
+
+    def send(
+        self, tree: Leaves, state: ScaleByDemoState, layout: Layout, round: Round
+    ) -> tuple[Payload, ScaleByDemoState]:
+        """Returns Q of the whole model as one string of bytes, and the state with the new M."""
+        decay, alpha = _trees.float32((self.decay, self.alpha))
+        momenta = dict(enumerate(state.residual))
+        messages, codes, splits, energies = [], [], [], []
+        for bucket, codec, basis in self._buckets(layout, state.count):
+            momentum, gradient = bucket.join_tiles(state.residual), bucket.join(tree)
+            momentum, message, energy = _compress(
+                codec, basis, momentum, gradient, decay, alpha, self.basis == "random"
+            )
+            momenta |= bucket.split_tiles(momentum)
+            messages.append(message)
+            codes.append(codec.code)
+            splits.append(layout.splits[bucket.members[0]])
+            energies.append(energy)
+        with jax.named_scope("demo_exchange"):
+            payload = code.pack(messages, codes)
+        energy = _demo_state.total_energy(splits, energies)
+        return payload, state._replace(residual=list(momenta.values()), energy=energy)
+
+    def receive(
+        self, inbox: Payload, state: ScaleByDemoState, layout: Layout, round: Round
+    ) -> tuple[Leaves, ScaleByDemoState]:
+        """Returns M* = IDCT(mean of the Q), from all workers' payloads."""
+        buckets = self._buckets(layout, state.count)
+        with jax.named_scope("demo_exchange"):
+            received = code.unpack(inbox, [(c.tiling.count, c.code) for _, c, _ in buckets])
+        weights = None if self._has_equal_workers else round.weights
+        by_senders = self.average == "senders"
+        means: dict[int, jax.Array] = {}
+        for (bucket, codec, basis), messages in zip(buckets, received, strict=True):
+            with jax.named_scope("demo_decode"):
+                mean = codec.mean(
+                    messages, weights, basis, by_senders=by_senders, sign=self._takes_sign
+                )
+            means |= bucket.split(mean)
+        # Empty leaves are in no bucket.
+        shapes = enumerate(split.shard_shape for split in layout.splits)
+        leaves = [means[i] if i in means else jnp.zeros(shape, jnp.float32) for i, shape in shapes]
+        return leaves, state._replace(count=optax.safe_increment(state.count))
+
+    def init(self, params: Leaves, layout: Layout) -> ScaleByDemoState:
+        return _demo_state.start(layout.splits, list(map(self._tiling, layout.splits)), self.basis)
+
+    def tile_shape(self, position: int, split: Split) -> Shape:
+        return self._tiling(split).tile
+
+    def _tiling(self, split: Split) -> tiling.Tiling:
+        return tiling.choose(split.shape, split.shard_shape, self.chunk_size)
+
+    def _buckets(
+        self, layout: Layout, count: jax.Array
+    ) -> list[tuple[_buckets.Bucket, TileCodec, bases.Basis]]:
+        """Returns each group of leaves that is compressed as one array, its codec and its basis."""
+        shardings = [frozenset(sum(split.axes, ())) for split in layout.splits]
+        buckets = _buckets.group(list(map(self._tiling, layout.splits)), shardings)
+        chosen = backend.choose(self.implementation if self.basis == "dct" else "xla", count)
+        codecs = []
+        for bucket in buckets:
+            entries = bucket.tiling.entries
+            k = min(self.top_k, entries)
+            kept = code.Code(entries, k, self.value_bits, grouped=self.selection == "groups")
+            codecs.append(TileCodec(bucket.tiling, kept, chosen))
+        seed = jnp.asarray(self.seed, jnp.uint32)
+        matrices = bases.make(self.basis, (bucket.tiling.sides for bucket in buckets), seed, count)
+        return list(zip(buckets, codecs, matrices, strict=True))
+
+    def __post_init__(self) -> None:
+        _checks.number("decay", self.decay, 0, 1, "[]")
+        _checks.number("alpha", self.alpha, 0, 1, "[]")
+        _checks.size("top_k", self.top_k)
+        if not callable(self.chunk_size):
+            _checks.size("chunk_size", self.chunk_size)
+        _checks.choice("basis", self.basis, bases.NAMES)
+        _checks.choice("value_bits", self.value_bits, quantize.VALUE_BITS)
+        _checks.choice("average", self.average, ("senders", "workers"))
+        _checks.integer("seed", self.seed, minimum=0)
+        _checks.number("seed", self.seed, 0, 2**32)
+        _checks.choice("selection", self.selection, ("largest", "groups"))
+        backend.check(self.implementation)
+
+
+class DeMo(Sparse):
+    """`Sparse` under `compressed_mean`, where all workers weigh the same, which decodes faster."""
+
+    _has_equal_workers = True
+
+
+class DeMoSign(DeMo):
+    """Applies φ = sign while it decodes, and so never holds M* itself in memory."""
+
+    _takes_sign = True
+
+
+# `optax.inject_hyperparams` passes these as arrays.
+_NUMBERS = ["decay", "alpha", "seed"]
+_SETTINGS = [field.name for field in dataclasses.fields(Sparse) if field.name not in _NUMBERS]
+for _class in (Sparse, DeMo, DeMoSign):
+    jax.tree_util.register_dataclass(_class, _NUMBERS, _SETTINGS)
 
 
 def scale_by_demo(
@@ -24,6 +211,7 @@ def scale_by_demo(
     average: str = "senders",
     seed: int = 0,
     selection: str = "largest",
+    implementation: str | None = None,
 ) -> optax.GradientTransformation:
     """Turns each worker's own gradient into M*, the momentum that all workers share.
 
@@ -48,6 +236,10 @@ def scale_by_demo(
         selection: "largest" keeps a tile's `top_k` largest coefficients. "groups" cuts them into
             `top_k` strided groups and keeps the largest of each, which needs no sort and shorter
             indices: 7 bits in place of 12 at the defaults.
+        implementation: "xla", which runs everywhere, or "mosaic" for kernels that need a Hopper
+            GPU and leave to XLA whatever they do not cover. None takes the kernels only where
+            they have passed their checks on hardware. States and payloads have the same form
+            under both, so it may change in mid-run, but all workers need the same one.
 
     Returns:
         An `optax.GradientTransformation`.
@@ -62,7 +254,7 @@ def scale_by_demo(
     References:
         Peng et al., DeMo: Decoupled Momentum Optimization, https://arxiv.org/abs/2411.19870
     """
-    exchange = Sparse(
+    exchange = DeMo(
         decay=decay,
         top_k=top_k,
         chunk_size=chunk_size,
@@ -72,6 +264,7 @@ def scale_by_demo(
         average=average,
         seed=seed,
         selection=selection,
+        implementation=implementation,
     )
     return compressed_mean(exchange, axis_name)
 
@@ -94,6 +287,7 @@ def demo(
     average: str = "senders",
     seed: int = 0,
     selection: str = "largest",
+    implementation: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The DeMo optimizer: `X ← X − η·(φ(M*) + λX)`, with M* from `scale_by_demo`.
 
@@ -127,8 +321,8 @@ def demo(
     References:
         Peng et al., DeMo: Decoupled Momentum Optimization, https://arxiv.org/abs/2411.19870
     """
-    before, after = _update_rules.make(update_rule, muon_weight_dimension_numbers, muon_beta)
-    exchange = (SparseSign if update_rule == "sign" else Sparse)(
+    before_exchange, phi = _update_rules.make(update_rule, muon_weight_dimension_numbers, muon_beta)
+    exchange = (DeMoSign if update_rule == "sign" else DeMo)(
         decay=decay,
         top_k=top_k,
         chunk_size=chunk_size,
@@ -138,6 +332,8 @@ def demo(
         average=average,
         seed=seed,
         selection=selection,
+        implementation=implementation,
     )
     descend = _finish.descend(learning_rate, weight_decay, weight_decay_mask)
-    return optax.chain(before, compressed_mean(exchange, axis_name), after, descend)
+    # X ← X − η·(φ(M*) + λ·X)
+    return optax.chain(before_exchange, compressed_mean(exchange, axis_name), phi, descend)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax._base import _trees
+from demo_optax._base import _compat, _trees
 from demo_optax._base._types import Leaves, PyTree
 from demo_optax._layout._shards import Layout
 from demo_optax._layout._specs import PerDevice
@@ -62,7 +62,7 @@ def payload_shapes(exchange: Exchange, layout: Layout) -> Payload:
         return Codec.for_equals(exchange, layout, jnp.int32(0))._send(_driver.shards(layout))
 
     # `Split.total` needs the axes inside a worker to be bound.
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with _compat.outside_any_mesh():
         _, shapes = jax.make_jaxpr(send, axis_env=layout.inner_axes, return_shape=True)()
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
 

@@ -90,7 +90,7 @@ def tx_of(run: Run, **own: object) -> LocalDemo | None:
         return tuple(map(_recorded_model.rule_of, run.leaves))
 
     settings = vars(settings_of(run)) | own
-    unset = dict.fromkeys(("axis_name", *_ABOUT_THE_MODEL))
+    unset = dict.fromkeys(("axis_name", "implementation", *_ABOUT_THE_MODEL))
     tx = LocalDemo.create({**settings, **unset, "delay": 0}, read_model)
     tx.given = frozenset(settings)
     return tx
@@ -119,7 +119,7 @@ def recipe_for_a_site(tx: LocalSteps, run: Run | None) -> RecipeFor:
         if isinstance(tx, LocalDemo) and adopted is not None:
             labels = _architecture.labels_of(params, labels)
             leaves = _adopted_leaves(tx, run, params, labels)
-            found = Configuration(adopted, leaves, labels, tx.arguments["axis_name"]).recipe()
+            found = tx.configuration(adopted, leaves, labels).recipe()
         else:
             found = tx.recipe(params, labels)
         if found.axis_name is not None:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from demo_optax._base import _axis, _checks, _compat, _trees, _usage
@@ -68,7 +68,7 @@ class Distributor:
         key = (jax.tree.structure(params), *jax.tree.leaves(params), *splits.values(), labels)
         if key not in self._placements:
             worker = _shards.Worker(self.axis_name, self.workers, self.inner_axes, splits, labels)
-            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            with self.in_mesh(), _compat.outside_any_mesh():
                 self._placements[key] = self._find_placement(params, worker)
         return self._placements[key]
 

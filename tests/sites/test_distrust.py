@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import demo_optax as dx
-from demo_optax.kernels.tiles.coefficients import Code
+from demo_optax.kernels.tiles.code import Code
 from tests.helpers import assert_close, assert_equal, random_tree
 from tests.sites.helpers import PARAMS, SHAPES, diloco, local_demo, on_a_mesh, together, train
 from tests.sites.test_training import KEPT

@@ -16,7 +16,7 @@ from benchmarks import h100, shapes
 from benchmarks.sites import memory
 from demo_optax._base import _host
 from demo_optax._layout import _shards, _stacks
-from demo_optax.exchange import _strips as strips
+from demo_optax.kernels.tiles import slabs
 from demo_optax.rounds.equations import Own, Shared
 from demo_optax.sites._interface import Contribution, RoundToLand
 from demo_optax.sites.device import layer_by_layer, round_programs, step_counter, trainer_state
@@ -42,7 +42,7 @@ SPECS = {"a": P(None, "x", "y"), "b": P("y"), "c": P(), "embed": P(("x", "y"))}
 @pytest.fixture
 def all_leaves_are_large(monkeypatch):
     monkeypatch.setattr(round_programs, "MOST_AT_ONCE", 0)
-    monkeypatch.setattr(strips, "ENTRIES_AT_ONCE", 2**12)
+    monkeypatch.setattr(slabs, "CPU_ENTRIES", 2**12)
 
 
 @pytest.mark.long
@@ -77,7 +77,7 @@ def test_leaf_by_leaf_on_shards_gives_the_bytes_and_the_weights_of_the_whole(
         return payloads, (landed, settled, programs.encode(put(progress), 0)[1] / 100)
 
     payloads, results = a_round(1, jax.device_put)
-    monkeypatch.setattr(strips, "ENTRIES_AT_ONCE", 2**12)
+    monkeypatch.setattr(slabs, "CPU_ENTRIES", 2**12)
     monkeypatch.setattr(layer_by_layer, "ENTRIES_AT_ONCE", 2**12)
     mesh = make_mesh(explicit, x=2, y=2)
     monkeypatch.setattr(round_programs, "MOST_AT_ONCE", 0)

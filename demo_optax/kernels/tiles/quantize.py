@@ -2,12 +2,16 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 VALUE_BITS = (32, 16, 8, 1)
 SCALE_BITS = 16
+# Codes of these widths stand for values that bfloat16 holds exactly.
+EXACT_IN_BFLOAT16 = (16, 1)
 
 _INT8_MAX = 127
+_NAN_CODE = -2
 
 
 def _to_bfloat16_code(x: jax.Array) -> jax.Array:
@@ -15,7 +19,7 @@ def _to_bfloat16_code(x: jax.Array) -> jax.Array:
 
 
 def _from_bfloat16_code(code: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(code << 16, jnp.float32)
+    return lax.bitcast_convert_type(code.astype(jnp.uint32) << 16, jnp.float32)
 
 
 def scale_count(bits: int) -> int:
@@ -50,11 +54,11 @@ def decode(codes: jax.Array, scale: jax.Array, bits: int) -> jax.Array:
     return _from_bfloat16_code(scale) * (2 * levels - 1 if bits == 1 else levels - _INT8_MAX)
 
 
-def sign_code(x: jax.Array) -> jax.Array:
-    """The sign in one byte. A NaN stays visible."""
-    unsigned = jnp.where(x == 0, jnp.int8(0), jnp.int8(_INT8_MAX))
-    return jnp.where(x > 0, jnp.int8(1), jnp.where(x < 0, jnp.int8(-1), unsigned))
+def sign_code(x: jax.Array, dtype: jax.typing.DTypeLike = jnp.int8) -> jax.Array:
+    """Returns the sign as an integer that fits two bits. A NaN stays visible."""
+    plus, minus, zero, nan = (np.array(code, dtype) for code in (1, -1, 0, _NAN_CODE))
+    return jnp.where(x > 0, plus, jnp.where(x < 0, minus, jnp.where(x == 0, zero, nan)))
 
 
 def from_sign_code(code: jax.Array) -> jax.Array:
-    return jnp.where(code == _INT8_MAX, jnp.nan, code.astype(jnp.float32))
+    return jnp.where(code == _NAN_CODE, jnp.nan, code.astype(jnp.float32))

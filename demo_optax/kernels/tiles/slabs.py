@@ -1,71 +1,79 @@
 """Working through a large array a few rows of tiles at a time.
 
-On a CPU an array-sized temporary costs more in page faults than the arithmetic that fills it.
-Accelerators prefer few large kernels, and get the whole array at once.
+On a CPU an array-sized temporary costs more in page faults than the arithmetic that fills it, so a
+slab fits the cache. Accelerators prefer few large kernels, and take slabs only to save memory.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from demo_optax._base._types import Tree
-from demo_optax.kernels.tiles import quantize
 from demo_optax.kernels.tiles.tiling import Tiling
 
-_SLAB_ENTRIES = 2**17
+Arrays = Sequence[jax.Array]
+
+CPU_ENTRIES = 2**17
+# A loop over fewer slabs than this saves a CPU nothing.
+_FEWEST_CPU_SLABS = 4
 
 
-def _dispatch(
-    tiling: Tiling, whole: Callable[[], Tree], sliced: Callable[[Tiling, int], Tree]
-) -> Tree:
-    """Calls `sliced(slab's tiling, number of slabs)` where that pays, and `whole()` elsewhere."""
-    if tiling.count * tiling.entries <= 4 * _SLAB_ENTRIES:
-        return whole()
+def rows_at_once(rows: int, entries: int, limit: int) -> int:
+    """Returns the most rows of that many entries that divide `rows` and fit the limit, or 1."""
+    fitting = max(1, min(rows, limit // entries))
+    return max(n for n in range(1, fitting + 1) if rows % n == 0)
+
+
+def apply(
+    fn: Callable[..., Arrays],
+    tiling: Tiling,
+    arrays: Arrays,
+    accelerator_entries: int | None,
+    tile_entries: int = 0,
+    in_place: bool = False,
+) -> Arrays:
+    """Returns `fn(tiling, *arrays)`, computed on one slab after another where that pays.
+
+    Args:
+        fn: Gets a slab's tiling and its part of each array, and returns that slab's results.
+        tiling: It has no padding.
+        arrays: The leading axis of each array and of each result follows the rows of tiles.
+        accelerator_entries: The most entries that an accelerator takes at once, or None for all.
+        tile_entries: What a tile counts as, if the temporaries of `fn` outweigh its own entries.
+        in_place: Whether the first result replaces the first array, and so can overwrite it.
+    """
     rows = tiling.grid[0]
-    fitting = max(1, _SLAB_ENTRIES * rows // (tiling.count * tiling.entries))
-    height = max(d for d in range(1, fitting + 1) if rows % d == 0)
-    slab = dataclasses.replace(tiling, shape=(height * tiling.tile[0], *tiling.padded[1:]))
-    return lax.platform_dependent(cpu=lambda: sliced(slab, rows // height), default=whole)
+    entries = tiling.count * max(tiling.entries, tile_entries)
+
+    def run(limit: int | None) -> Arrays:
+        slabs = 1 if limit is None else rows // rows_at_once(rows, entries // rows, limit)
+        if slabs == 1:
+            return fn(tiling, *arrays)
+        slab = dataclasses.replace(tiling, shape=(tiling.shape[0] // slabs, *tiling.shape[1:]))
+        parts = [x.reshape(slabs, len(x) // slabs, *x.shape[1:]) for x in arrays]
+        loop = _loop_in_place if in_place else _loop
+        return [lax.collapse(y, 0, 2) for y in loop(functools.partial(fn, slab), parts)]
+
+    if entries <= _FEWEST_CPU_SLABS * CPU_ENTRIES:
+        return run(accelerator_entries)
+    return lax.platform_dependent(
+        cpu=lambda: list(run(CPU_ENTRIES)), default=lambda: list(run(accelerator_entries))
+    )
 
 
-def update(
-    fn: Callable[..., tuple[jax.Array, Tree]], tiling: Tiling, tiles: jax.Array, x: jax.Array
-) -> tuple[jax.Array, Tree]:
-    """`fn(tiles, the tiles of x)`, which returns new tiles, and arrays with a row for each."""
-
-    def sliced(slab: Tiling, count: int) -> tuple[jax.Array, Tree]:
-        def in_place(
-            tiles: jax.Array, inputs: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, Tree]:
-            i, rows = inputs
-            new, others = fn(lax.dynamic_index_in_dim(tiles, i, keepdims=False), slab.split(rows))
-            return lax.dynamic_update_index_in_dim(tiles, new, i, 0), others
-
-        inputs = (jnp.arange(count), tiling.pad(x).reshape(count, *slab.shape))
-        outputs = lax.scan(in_place, tiles.reshape(count, slab.count, -1), inputs, unroll=2)
-        return jax.tree.map(lambda x: x.reshape(tiling.count, x.shape[-1]), outputs)
-
-    return _dispatch(tiling, lambda: fn(tiles, tiling.split(x)), sliced)
+def _loop(fn: Callable[..., Arrays], parts: Arrays) -> Arrays:
+    return lax.map(lambda own: fn(*own), parts)
 
 
-def assemble(
-    fn: Callable[..., jax.Array], tiling: Tiling, inputs: Sequence[jax.Array], sign: bool
-) -> jax.Array:
-    """The array, or its sign, whose tiles `fn` makes from inputs shaped [workers, count, k]."""
+def _loop_in_place(fn: Callable[..., Arrays], parts: Arrays) -> Arrays:
+    def step(whole: jax.Array, inputs: Arrays) -> tuple[jax.Array, Arrays]:
+        i, *own = inputs
+        new, *others = fn(lax.dynamic_index_in_dim(whole, i, keepdims=False), *own)
+        return lax.dynamic_update_index_in_dim(whole, new, i, 0), others
 
-    def whole() -> jax.Array:
-        result = tiling.join(fn(*inputs))
-        return jnp.sign(result) if sign else result
-
-    def sliced(slab: Tiling, count: int) -> jax.Array:
-        def one(inputs: list[jax.Array]) -> jax.Array:
-            return slab.join(quantize.sign_code(fn(*inputs)) if sign else fn(*inputs))
-
-        by_slab = [x.reshape(len(x), count, slab.count, -1).swapaxes(0, 1) for x in inputs]
-        result = tiling.crop(lax.map(one, by_slab).reshape(tiling.padded))
-        return quantize.from_sign_code(result) if sign else result
-
-    return _dispatch(tiling, whole, sliced)
+    first, *rest = parts
+    first, others = lax.scan(step, first, (jnp.arange(len(first)), *rest), unroll=2)
+    return [first, *others]

@@ -42,6 +42,35 @@ class Tiling:
     def padded(self) -> Shape:
         return tuple(tiles * side for tiles, side in zip(self.grid, self.tile, strict=True))
 
+    @property
+    def has_plain_rectangles(self) -> bool:
+        """Whether the array is a matrix, with a basis for its tiles' columns and one for rows."""
+        return len(self.tile) == 2 and self.sides == self.tile
+
+    def by_rows(self) -> "Tiling":
+        """Returns the tiling of the [count, entries] array that `split` gives."""
+        return Tiling((self.count, self.entries), (1, self.entries), self.sides)
+
+    def flattened(self) -> "Tiling":
+        """Returns the same tiles, in the same order, over a reshape of the padded array.
+
+        That is a matrix if a tile is a rectangle in the last axis and one other, as it is for
+        scanned layers, convolutions and attention heads.
+        """
+        padded, tile = self.padded, self.tile
+        used = [axis for axis, side in enumerate(tile) if side > 1]
+        if not used:
+            return Tiling((self.count,), (1,), self.sides)
+        if len(self.sides) == 2 and used == [len(tile) - 1]:
+            width = self.sides[1]
+            return Tiling((math.prod(padded) // width, width), self.sides, self.sides)
+        first = used[0]
+        rows = math.prod(padded[: first + 1])
+        if used[1:] == [len(tile) - 1]:
+            columns = math.prod(padded[first + 1 :])
+            return Tiling((rows, columns), (tile[first], tile[-1]), self.sides)
+        return Tiling((rows, *padded[first + 1 :]), tile[first:], self.sides)
+
     def pad(self, x: jax.Array) -> jax.Array:
         if x.shape == self.padded:
             return x

@@ -8,13 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 
 _LONGEST_GROUP = 16
-# Up to here XLA has a kernel for GPUs, and beyond it sorts.
-_LARGEST_KERNEL_K = 16
-_SHORTEST_KERNEL_ROW = 1024
 
 
 def take(tiles: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.take_along_axis(tiles, indices, axis=1, mode="promise_in_bounds")
+
+
+def add_at(tiles: jax.Array, indices: jax.Array, values: jax.typing.ArrayLike) -> jax.Array:
+    """Adds one worker's values. Its indices are distinct, so even a GPU is deterministic."""
+    rows = jnp.arange(len(tiles))[:, None]
+    return tiles.at[rows, indices].add(values, unique_indices=True, mode="promise_in_bounds")
 
 
 def _size(x: jax.Array) -> jax.Array:
@@ -31,17 +34,10 @@ def winners(tiles: jax.Array, k: int) -> jax.Array:
 
 
 def largest(tiles: jax.Array, k: int) -> jax.Array:
-    """Distinct indices of the k largest magnitudes in each row of [count, entries]."""
-    in_two_searches = functools.partial(_in_two_searches, k=k)
-    if k > _LARGEST_KERNEL_K or tiles.shape[1] < _SHORTEST_KERNEL_ROW:
-        return in_two_searches(tiles)
-    return lax.platform_dependent(
-        tiles, cuda=lambda tiles: lax.top_k(_size(tiles), k)[1], default=in_two_searches
-    )
+    """Returns distinct indices of the k largest magnitudes in each row of [count, entries].
 
-
-def _in_two_searches(tiles: jax.Array, k: int) -> jax.Array:
-    """They lie in the k groups with the largest maxima, so two short searches are enough."""
+    They lie in the k groups with the largest maxima, so two short searches are enough.
+    """
     count, entries = tiles.shape
     longest = min(_LONGEST_GROUP, math.isqrt(2 * entries // k))
     group_size = max(d for d in range(1, longest + 1) if entries % d == 0)
@@ -53,7 +49,13 @@ def _in_two_searches(tiles: jax.Array, k: int) -> jax.Array:
     members = groups + jnp.arange(0, entries, entries // group_size, dtype=jnp.int32)[None, :, None]
     sizes = _size(take(tiles, members.reshape(count, -1))).reshape(members.shape)
 
-    # With each group's leader in front, the second search starts from nearly its answer.
-    leaders = jnp.where(sizes == best, members, groups).max(axis=1, keepdims=True)
-    sizes = jnp.hstack([best, jnp.where(members == leaders, -1, sizes)]).reshape(count, -1)
-    return take(jnp.hstack([leaders, members]).reshape(count, -1), lax.top_k(sizes, k)[1])
+    def search(members: jax.Array, sizes: jax.Array) -> jax.Array:
+        return take(members.reshape(count, -1), lax.top_k(sizes.reshape(count, -1), k)[1])
+
+    def search_from_the_leaders(members: jax.Array, sizes: jax.Array) -> jax.Array:
+        # With each group's leader in front, a CPU's search starts from nearly its answer.
+        leaders = jnp.where(sizes == best, members, groups).max(axis=1, keepdims=True)
+        sizes = jnp.hstack([best, jnp.where(members == leaders, -1, sizes)])
+        return search(jnp.hstack([leaders, members]), sizes)
+
+    return lax.platform_dependent(members, sizes, cpu=search_from_the_leaders, default=search)

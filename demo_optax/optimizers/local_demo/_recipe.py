@@ -29,12 +29,14 @@ class Configuration:
         leaves: The rule of each of the model's leaves.
         labels: What Flax's metadata said of the model, which the state must remember.
         axis_name: The axis of the workers.
+        implementation: What runs the codec. It changes no format, so a run does not record it.
     """
 
     settings: Settings
     leaves: tuple[LeafRule, ...]
     labels: Labels = ()
     axis_name: str | None = None
+    implementation: str | None = None
 
     @property
     def views(self) -> tuple[View, ...]:
@@ -47,7 +49,7 @@ class Configuration:
 
     def exchange(self) -> MatrixSigns:
         kind = TableSigns if self.tables else MatrixSigns
-        return kind(self.settings.top_k, self.views, self.tables)
+        return kind(self.settings.top_k, self.views, self.tables, self.implementation)
 
     def with_settings(self, **changes: object) -> "Configuration":
         settings = dataclasses.replace(self.settings, **changes)  # type: ignore[arg-type]
@@ -74,7 +76,7 @@ class Configuration:
         parts = []
         for positions, codes in self.exchange().formats(layout).items():
             own = Configuration(self.settings, tuple(self.leaves[i] for i in positions))
-            unpacked = SignCodes(self.settings.top_k, own.views, own.tables)
+            unpacked = SignCodes(self.settings.top_k, own.views, own.tables, self.implementation)
             recipe = dataclasses.replace(own.recipe(), exchange=unpacked)
             has_layers = len(positions) == 1 and 0 in own.views[0].stack
             parts.append(Part(positions, own.leaves, recipe, codes.fields, has_layers))

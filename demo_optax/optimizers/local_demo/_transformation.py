@@ -12,6 +12,7 @@ import optax
 from demo_optax._base import _checks, _notes
 from demo_optax._base._types import TreeOption
 from demo_optax._layout._labels import Labels
+from demo_optax.kernels.tiles import backend
 from demo_optax.optimizers import _architecture, _finish
 from demo_optax.optimizers.local_demo._recipe import Configuration, LeafRule
 from demo_optax.optimizers.local_demo._settings import Settings
@@ -44,13 +45,20 @@ class LocalDemo(LocalSteps):
             leaves = read_model(params, labels)
             _notes.add(params, lambda: map(_facts, leaves, jax.tree.leaves(params)))
             settings = Settings.from_arguments(arguments)
-            return Configuration(settings, leaves, labels, arguments["axis_name"]).recipe()
+            return tx.configuration(settings, leaves, labels).recipe()
 
         tx = cls.of(recipe)
         tx.arguments = arguments
         tx.given = frozenset()
         tx.read_model = read_model
         return tx
+
+    def configuration(
+        self, settings: Settings, leaves: tuple[LeafRule, ...], labels: Labels
+    ) -> Configuration:
+        """Returns a model's configuration, with the arguments that no run records."""
+        own = (self.arguments["axis_name"], self.arguments["implementation"])
+        return Configuration(settings, leaves, labels, *own)
 
     def given_settings(self) -> Settings:
         """The settings, with a round that is long enough for the overlap if none was chosen.
@@ -105,6 +113,7 @@ def local_demo(
     overlap: int | None = None,
     embedding_gain: jax.typing.ArrayLike = 1.0,
     inner: str = "muon",
+    implementation: str | None = None,
 ) -> LocalDemo:
     """DeMo with local steps. Its defaults upload 1,000× less than bfloat16 gradients.
 
@@ -166,6 +175,8 @@ def local_demo(
         inner: "muon", or "kl_shampoo", which trains better and holds four factors for each matrix.
             It takes the same rate, and has a momentum of `(1 + momentum)/2`. Sites
             with different inner rules can share a run.
+        implementation: What runs the DCT and its inverse, as in `scale_by_demo`. Sites with
+            different ones can share a run.
 
     Returns:
         An `optax.GradientTransformationExtraArgs`.
@@ -183,6 +194,7 @@ def local_demo(
         Lin et al., KL-Shampoo, https://arxiv.org/abs/2509.03378.
     """
     arguments = dict(locals())
+    backend.check(implementation)
     _architecture.is_given(muon_weight_dimension_numbers)  # It refuses a word other than "auto".
 
     def read_model(params: optax.Params, labels: Labels) -> tuple[LeafRule, ...]:

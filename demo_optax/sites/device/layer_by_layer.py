@@ -15,9 +15,9 @@ from jax import lax
 
 from demo_optax._base import _trees
 from demo_optax._base._types import PyTree, Scalar, Tree
-from demo_optax.exchange import _strips as strips
 from demo_optax.exchange.protocol import Payload
 from demo_optax.kernels import fusion
+from demo_optax.kernels.tiles import slabs
 from demo_optax.rounds.equations import Shared
 from demo_optax.sites.device.part_functions import PartFunctions, Senders
 
@@ -40,7 +40,7 @@ class LayerByLayer(PartFunctions):
     @functools.cached_property
     def _layers_at_once(self) -> int:
         layers, *rest = self.layout.splits[0].shape
-        return strips.rows_at_once(layers, math.prod(rest), ENTRIES_AT_ONCE)
+        return slabs.rows_at_once(layers, math.prod(rest), ENTRIES_AT_ONCE)
 
     @property
     def _turns(self) -> int:

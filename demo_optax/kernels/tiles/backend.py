@@ -1,0 +1,71 @@
+"""Choosing what runs the tile codec: XLA, the Hopper kernels, or those in an interpreter."""
+
+import enum
+import re
+import warnings
+
+import jax
+
+from demo_optax._base import _axis, _checks
+
+# The kinds of GPU, each with a JAX version, on which the kernels have passed the checks of
+# `benchmarks.accelerator`. They are the default only there.
+VERIFIED: frozenset[tuple[str, str]] = frozenset()
+
+_HOPPER = re.compile(r"\bG?H(100|200|800|20)")
+_OLDEST_FOR_KERNELS = (0, 11)
+_OLDEST_FOR_THE_INTERPRETER = (0, 12)
+
+
+class Backend(enum.Enum):
+    XLA = enum.auto()
+    MOSAIC = enum.auto()
+    INTERPRETER = enum.auto()
+
+
+def check(implementation: str | None) -> None:
+    """Raises unless this JAX can run the implementation."""
+    _checks.choice("implementation", implementation, (None, "xla", "mosaic"))
+    if implementation == "mosaic" and jax.__version_info__ < _OLDEST_FOR_KERNELS:
+        raise ValueError(
+            f"implementation='mosaic' needs JAX 0.11 or later, and this is {jax.__version__}. "
+            "Upgrade JAX, leave the argument out, or pass 'xla'."
+        )
+
+
+def choose(implementation: str | None, x: jax.Array) -> Backend:
+    """Returns what runs the codec on an array that is being traced.
+
+    Raises:
+        ValueError: If the kernels are asked for on another accelerator than theirs.
+    """
+    if implementation == "xla" or (implementation is None and not VERIFIED):
+        return Backend.XLA
+    context = jax.sharding.get_abstract_mesh()
+    mesh = jax.typeof(x).sharding.mesh if context.empty else context
+    kind = (context.abstract_device or mesh.abstract_device or jax.devices()[0]).device_kind
+    if implementation is None and (kind, jax.__version__) not in VERIFIED:
+        return Backend.XLA
+    if kind != "cpu" and not _HOPPER.search(kind):
+        raise ValueError(
+            f"implementation='mosaic' needs a Hopper GPU, such as an H100, and this is {kind!r}. "
+            "Leave the argument out, or pass 'xla'."
+        )
+    # XLA cannot partition a kernel, and `shard_map` cannot tell the types inside one.
+    is_partitioned = any(n > 1 and axis not in mesh.manual_axes for axis, n in mesh.shape.items())
+    if is_partitioned or any(map(_axis.tracks_variance, mesh.manual_axes)):
+        return Backend.XLA
+    if kind != "cpu":
+        return Backend.MOSAIC
+    if jax.__version_info__ < _OLDEST_FOR_THE_INTERPRETER:
+        _warn_of_a_cpu("takes XLA, since Pallas' interpreter needs JAX 0.12")
+        return Backend.XLA
+    _warn_of_a_cpu("runs in Pallas' interpreter, which is very slow and only for checking")
+    return Backend.INTERPRETER
+
+
+def _warn_of_a_cpu(consequence: str) -> None:
+    warnings.warn(
+        f"On a CPU, implementation='mosaic' {consequence}. Leave the argument out to train here.",
+        stacklevel=3,
+    )
