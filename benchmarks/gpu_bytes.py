@@ -19,8 +19,10 @@ from benchmarks.launches import Launch
 
 RATE = 1e-3
 ON_DP = {"learning_rate": RATE, "axis_name": "dp"}
+# The name tells `local_demo` which matrix is the embedding.
+_EMBEDDING, *_LAYERS = shapes.olmo(1024)
 MODELS = {
-    "transformer": shapes.olmo(1024),
+    "transformer": {"embedding": _EMBEDDING, "layers": _LAYERS},
     "layer": shapes.layer(),
     "ResNet-50": shapes.resnet50(),
     "odd shapes": shapes.odd_shapes(),
@@ -45,6 +47,7 @@ def _dense(tx: optax.GradientTransformation) -> Update:
 
 
 _ZERO_ONE = dx.zero_one_adam(var_freeze_step=100, local_step_scaler=100, **ON_DP)
+_ROUND = {"local": 3 / 4, "sync": 1 / 4}
 UPDATES = {
     "AdamW": _dense(optax.adamw(RATE)),
     "LAMB": _dense(optax.lamb(RATE)),
@@ -55,7 +58,8 @@ UPDATES = {
     "1-bit LAMB": Update(dx.onebit_lamb(freeze_step=100, **ON_DP), {"onebit": 1}),
     "0/1 Adam, local step": Update(_ZERO_ONE, {"local": 1}),
     "0/1 Adam, exchange": Update(_ZERO_ONE, {"sync": 1}),
-    "local_demo": Update(dx.local_demo(**ON_DP), {"local": 3 / 4, "sync": 1 / 4}),
+    "local_demo": Update(dx.local_demo(**ON_DP), _ROUND),
+    "local_demo, kernels": Update(dx.local_demo(implementation="mosaic", **ON_DP), _ROUND),
 }
 
 

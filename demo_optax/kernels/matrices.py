@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ from demo_optax.kernels.fusion import matmul_alone, one_matrix_at_a_time
 
 Coefficients = Sequence[Scalar] | jax.Array
 
-# Jordan et al.'s quintic, for five iterations.
+# Jordan et al.'s quintic, and the number of iterations that it is made for.
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
 _EPSILON = 1e-8
 
 
@@ -77,67 +78,92 @@ def _rows(x: jax.Array) -> tuple[str, str]:
     return ("bki", "bkj") if x.shape[1] > x.shape[2] else ("bik", "bjk")
 
 
-def newton_schulz(
-    x: jax.Array, coefficients: Coefficients, runs: Sequence[int], einsum: Callable[..., jax.Array]
-) -> jax.Array:
-    """`X ← (a + bR + cR²)·X` with `R = XXᵀ`, `sum(runs)` times, from a norm of 1.
-
-    X is each matrix of a stack, or its transpose if that is wider. Within a run only the small R is
-    updated, and the factors are applied to X at its end. That multiplies rounding errors by 3.4 for
-    each iteration, so a run's length suits the precision.
-    """
+def _factor(gram: jax.Array, coefficients: Coefficients) -> jax.Array:
+    """Returns a + bR + cR² in the dtype of R, with a single rounding of the sum."""
     a, b, c = coefficients
-    identity = jnp.eye(min(x.shape[1:]), dtype=x.dtype)[None]
-    rows_i, rows_j = _rows(x)
-    matmul = functools.partial(einsum, "bij,bjk->bik")
+    identity = jnp.eye(gram.shape[1], dtype=jnp.float32)[None]
+    linear, square = (y.astype(jnp.float32) for y in (gram, gram @ gram))
+    return (a * identity + b * linear + c * square).astype(gram.dtype)
 
-    def factor(gram: jax.Array) -> jax.Array:
-        return a * identity + b * gram + c * matmul(gram, gram)
+
+def _product_of_factors(
+    gram: jax.Array, coefficients: Coefficients, iterations: int, unroll: bool = False
+) -> jax.Array:
+    """Returns the matrix that takes X through that many iterations, from its R alone.
+
+    Each iteration multiplies the rounding errors in R by 12, so their number suits the precision.
+    """
 
     def iterate(_: object, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         gram, last, product = carry
-        gram = matmul(matmul(last, gram), last)
-        last = factor(gram)
-        return gram, last, matmul(last, product)
+        gram = last @ gram @ last
+        last = _factor(gram, coefficients)
+        # XLA would merge this matmul with the next one by `last`, and copy its results apart.
+        return gram, last, jnp.matmul(*lax.optimization_barrier((last, product)))
 
-    def run(length: int, x: jax.Array, scale: jax.Array | float = 1) -> jax.Array:
-        gram = scale * (scale * einsum(f"{rows_i},{rows_j}->bij", x, x))
-        carry = (gram, factor(gram), scale * factor(gram))
-        *_, product = lax.fori_loop(1, length, iterate, carry) if length > 1 else carry
-        return einsum(f"bij,{rows_j}->{rows_i}", product, x)
+    first = _factor(gram, coefficients)
+    if iterations == 1:
+        return first
+    return lax.fori_loop(1, iterations, iterate, (gram, first, first), unroll=unroll)[-1]
+
+
+def newton_schulz(x: jax.Array, coefficients: Coefficients, in_one_run: bool) -> jax.Array:
+    """Returns five iterations of `X ← (a + bR + cR²)·X` with `R = XXᵀ`, from a norm of 1.
+
+    X is each matrix of a stack, or its transpose if that is wider. In one run only the small R is
+    updated, and the factors are applied to X at the end, which needs float32's precision.
+    """
+    rows_i, rows_j = _rows(x)
+
+    def run(iterations: int, x: jax.Array, scale: jax.Array | float = 1) -> jax.Array:
+        gram = scale * (scale * jnp.einsum(f"{rows_i},{rows_j}->bij", x, x))
+        product = scale * _product_of_factors(gram, coefficients, iterations)
+        return jnp.einsum(f"bij,{rows_j}->{rows_i}", product, x)
 
     scale = _inverse_norm(x)
-    if set(runs) == {1}:
-        return lax.fori_loop(0, len(runs), lambda _, x: run(1, x), scale * x)
-    # Scaling the small matrices saves a copy of X.
-    return functools.reduce(lambda x, length: run(length, x), runs[1:], run(runs[0], x, scale))
+    if in_one_run:
+        # Scaling the small matrices saves a copy of X.
+        return run(_ITERATIONS, x, scale)
+    return lax.fori_loop(0, _ITERATIONS, lambda _, x: run(1, x), scale * x)
 
 
-# For float32, for TF32, and for a TPU's single pass in bfloat16.
-RUNS = {"cpu": (5,), "default": (2, 3), "tpu": (1,) * 5}
+def newton_schulz_in_16_bits(x: jax.Array, coefficients: Coefficients = COEFFICIENTS) -> jax.Array:
+    """Returns the same iterations as a GPU runs them fastest: in a run of two and one of three.
+
+    float16 has the precision of TF32 in half the bytes, but little range. So X is read in bfloat16
+    until the first run has brought it to a norm near 1.
+    """
+    rows_i, rows_j = _rows(x)
+    gram_of, apply = f"{rows_i},{rows_j}->bij", f"bij,{rows_j}->{rows_i}"
+    scale = _inverse_norm(x)
+    wide = x.astype(jnp.bfloat16)
+    gram = scale * (scale * jnp.einsum(gram_of, wide, wide, preferred_element_type=jnp.float32))
+    product = scale * _product_of_factors(gram.astype(jnp.float16), coefficients, 2, unroll=True)
+    halfway = jnp.einsum(apply, product.astype(wide.dtype), wide, preferred_element_type="float32")
+    halfway = halfway.astype(jnp.float16)
+    gram = jnp.einsum(gram_of, halfway, halfway)
+    product = _product_of_factors(gram, coefficients, _ITERATIONS - 2, unroll=True)
+    return jnp.einsum(apply, product, halfway).astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="view")
 def orthogonalize(
     leaf: jax.Array, view: View, coefficients: Coefficients = COEFFICIENTS
 ) -> jax.Array:
-    """Muon's direction: each matrix with its singular values brought near 1."""
+    """Returns Muon's direction: each matrix with its singular values brought near 1."""
     x = view.matrices(leaf)
     iterate = functools.partial(newton_schulz, coefficients=tuple(coefficients))
     # For a matrix that is nearly square, R is no smaller than X.
-    if max(x.shape[1:]) < 1.5 * min(x.shape[1:]):
-        x = iterate(x, runs=RUNS["tpu"], einsum=jnp.einsum)
-    else:
-        # A fixed TF32 would override a higher precision that the user has set.
-        is_exact = jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
-        precision = lax.Precision.HIGHEST if is_exact else lax.Precision.HIGH
-        tf32_or_better = functools.partial(jnp.einsum, precision=precision)
-        x = lax.platform_dependent(
-            x,
-            cpu=functools.partial(iterate, runs=RUNS["cpu"], einsum=jnp.einsum),
-            tpu=functools.partial(iterate, runs=RUNS["tpu"], einsum=jnp.einsum),
-            default=functools.partial(iterate, runs=RUNS["default"], einsum=tf32_or_better),
-        )
+    in_float32 = functools.partial(iterate, in_one_run=max(x.shape[1:]) >= 1.5 * min(x.shape[1:]))
+    if jax.config.values["jax_default_matmul_precision"] in ("highest", "float32"):
+        return view.leaf(in_float32(x), leaf.shape)
+    x = lax.platform_dependent(
+        x,
+        cpu=in_float32,
+        # A TPU multiplies in bfloat16, whatever the dtype.
+        tpu=functools.partial(iterate, in_one_run=False),
+        default=functools.partial(newton_schulz_in_16_bits, coefficients=tuple(coefficients)),
+    )
     return view.leaf(x, leaf.shape)
 
 
@@ -198,14 +224,16 @@ def _inverse(x: jax.Array) -> jax.Array:
 
 def in_bfloat16(x: jax.Array) -> jax.Array:
     """Newton–Schulz as Muon is commonly run."""
-    iterated = newton_schulz(x.astype(jnp.bfloat16), COEFFICIENTS, RUNS["tpu"], jnp.einsum)
+    iterated = newton_schulz(x.astype(jnp.bfloat16), COEFFICIENTS, in_one_run=False)
     return iterated.astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="view")
 def orthogonalize_quickly(leaf: jax.Array, view: View) -> jax.Array:
-    """The same direction, less exactly. A CPU is quick at solving, an accelerator in bfloat16."""
-    x = lax.platform_dependent(view.matrices(leaf), cpu=rational_step, default=in_bfloat16)
+    """Returns the same direction in the quickest way, which on a CPU or a TPU is less exact."""
+    x = lax.platform_dependent(
+        view.matrices(leaf), cpu=rational_step, tpu=in_bfloat16, default=newton_schulz_in_16_bits
+    )
     return view.leaf(x, leaf.shape)
 
 

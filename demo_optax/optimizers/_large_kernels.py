@@ -80,6 +80,9 @@ def map_arrays(
                 results[i].append(devices.as_stored(view.leaf(part, like.shape)))
         if not kernel.is_small:
             before = results[members[-1]][0]
+            if devices.count == 1:
+                # Waiting for one entry saves a pass. XLA could gather a sharded leaf to find it.
+                before = before[(0,) * before.ndim]
     return dict(results)
 
 

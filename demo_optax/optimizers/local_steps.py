@@ -164,7 +164,7 @@ def _update(
 
     @branch("local")
     def stay_local(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
-        return optax.tree.zeros_like(x), counted(state)
+        return _zeros_apart(x), counted(state)
 
     @branch("sync", timing.every)
     def exchange(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
@@ -173,7 +173,7 @@ def _update(
 
     @branch("send", timing.every)
     def only_send(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
-        return optax.tree.zeros_like(x), counted(send(state))
+        return _zeros_apart(x), counted(send(state))
 
     if timing.lands_in_mid_round:
         index = timing.lands(phase).astype("int32") + 2 * timing.sends(phase).astype("int32")
@@ -184,6 +184,12 @@ def _update(
     position = _axis.index(recipe.axis_name)
     state = state._replace(lookahead=lookahead, position=position)
     return _final.mark(_trees.as_updates(update, params)), state
+
+
+def _zeros_apart(tree: optax.Params) -> optax.Updates:
+    """Returns zeros. XLA would fill one array of each shape and copy it, at twice the bytes."""
+    zeros = lax.optimization_barrier(jax.tree.map(lambda _: jnp.float32(0), tree))
+    return jax.tree.map(jnp.full_like, tree, zeros)
 
 
 def _weights(given: jax.typing.ArrayLike | None, workers: int) -> jax.Array:

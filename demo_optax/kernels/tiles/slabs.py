@@ -41,15 +41,15 @@ def apply(
         fn: Gets a slab's tiling and its part of each array, and returns that slab's results.
         tiling: It has no padding.
         arrays: The leading axis of each array and of each result follows the rows of tiles.
-        accelerator_entries: The most entries that an accelerator takes at once, or None for all.
+        accelerator_entries: About how many entries an accelerator takes at once, or None for all.
         tile_entries: What a tile counts as, if the temporaries of `fn` outweigh its own entries.
         in_place: Whether the first result replaces the first array, and so can overwrite it.
     """
     rows = tiling.grid[0]
     entries = tiling.count * max(tiling.entries, tile_entries)
 
-    def run(limit: int | None) -> Arrays:
-        slabs = 1 if limit is None else rows // rows_at_once(rows, entries // rows, limit)
+    def run(height: int) -> Arrays:
+        slabs = rows // height
         if slabs == 1:
             return fn(tiling, *arrays)
         slab = dataclasses.replace(tiling, shape=(tiling.shape[0] // slabs, *tiling.shape[1:]))
@@ -58,10 +58,20 @@ def apply(
         return [lax.collapse(y, 0, 2) for y in loop(functools.partial(fn, slab), parts)]
 
     if entries <= _FEWEST_CPU_SLABS * CPU_ENTRIES:
-        return run(accelerator_entries)
+        return run(rows)
+    on_a_cpu = rows_at_once(rows, entries // rows, CPU_ENTRIES)
+    elsewhere = _accelerator_rows(rows, entries // rows, accelerator_entries)
     return lax.platform_dependent(
-        cpu=lambda: list(run(CPU_ENTRIES)), default=lambda: list(run(accelerator_entries))
+        cpu=lambda: list(run(on_a_cpu)), default=lambda: list(run(elsewhere))
     )
+
+
+def _accelerator_rows(rows: int, entries: int, limit: int | None) -> int:
+    """Returns a slab's rows. It takes up to twice the limit rather than be under a quarter."""
+    if limit is None:
+        return rows
+    fitting = rows_at_once(rows, entries, limit)
+    return fitting if 4 * fitting * entries >= limit else rows_at_once(rows, entries, 2 * limit)
 
 
 def _loop(fn: Callable[..., Arrays], parts: Arrays) -> Arrays:

@@ -28,9 +28,16 @@ def winners(tiles: jax.Array, k: int) -> jax.Array:
     """Where in its group the largest magnitude lies. Group j of a row holds entries j, j + k, …"""
     padded = jnp.pad(tiles, ((0, 0), (0, -tiles.shape[1] % k)))
     sizes = _size(padded).reshape(len(tiles), -1, k)
-    places = lax.broadcasted_iota(jnp.int32, sizes.shape, 1)
-    # Two plain reductions vectorise, where argmax does not.
-    return jnp.where(sizes == sizes.max(axis=1, keepdims=True), places, sizes.shape[1]).min(axis=1)
+
+    def in_two_passes(sizes: jax.Array) -> jax.Array:
+        # On a CPU, two plain reductions vectorise where argmax does not.
+        places = lax.broadcasted_iota(jnp.int32, sizes.shape, 1)
+        is_largest = sizes == sizes.max(axis=1, keepdims=True)
+        return jnp.where(is_largest, places, sizes.shape[1]).min(axis=1)
+
+    return lax.platform_dependent(
+        sizes, cpu=in_two_passes, default=lambda sizes: lax.argmax(sizes, 1, jnp.int32)
+    )
 
 
 def largest(tiles: jax.Array, k: int) -> jax.Array:
