@@ -5,24 +5,20 @@ The programs are compiled for H100s, and none is run. Each includes applying the
 
 import argparse
 import collections
-import functools
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import optax
 
 import demo_optax as dx
 from benchmarks import h100, launches, measure, shapes
+from benchmarks.gpu_updates import UPDATES
 from benchmarks.launches import Launch
 
-RATE = 1e-3
-ON_DP = {"learning_rate": RATE, "axis_name": "dp"}
-# The name tells `local_demo` which matrix is the embedding.
-_EMBEDDING, *_LAYERS = shapes.olmo(1024)
 MODELS = {
-    "transformer": {"embedding": _EMBEDDING, "layers": _LAYERS},
+    "transformer": shapes.named_olmo(1024),
     "layer": shapes.layer(),
     "ResNet-50": shapes.resnet50(),
     "odd shapes": shapes.odd_shapes(),
@@ -35,34 +31,6 @@ MESHES = {
 }
 
 
-class Update(NamedTuple):
-    """An optimizer, and the share of its steps that takes each of its named branches."""
-
-    tx: optax.GradientTransformation
-    shares: Mapping[str, float] = {"": 1}
-
-
-def _dense(tx: optax.GradientTransformation) -> Update:
-    return Update(optax.chain(dx.dense_mean("dp"), tx))
-
-
-_ZERO_ONE = dx.zero_one_adam(var_freeze_step=100, local_step_scaler=100, **ON_DP)
-_ROUND = {"local": 3 / 4, "sync": 1 / 4}
-UPDATES = {
-    "AdamW": _dense(optax.adamw(RATE)),
-    "LAMB": _dense(optax.lamb(RATE)),
-    "Muon": _dense(optax.contrib.muon(RATE)),
-    "DeMo, kernels": Update(dx.demo(implementation="mosaic", **ON_DP)),
-    "DeMo, XLA": Update(dx.demo(implementation="xla", **ON_DP)),
-    "1-bit Adam": Update(dx.onebit_adam(freeze_step=100, **ON_DP), {"onebit": 1}),
-    "1-bit LAMB": Update(dx.onebit_lamb(freeze_step=100, **ON_DP), {"onebit": 1}),
-    "0/1 Adam, local step": Update(_ZERO_ONE, {"local": 1}),
-    "0/1 Adam, exchange": Update(_ZERO_ONE, {"sync": 1}),
-    "local_demo": Update(dx.local_demo(**ON_DP), _ROUND),
-    "local_demo, kernels": Update(dx.local_demo(implementation="mosaic", **ON_DP), _ROUND),
-}
-
-
 def _fsdp_spec(leaf: jax.ShapeDtypeStruct, shards: int) -> jax.P:
     """Shards a matrix along its longest axis that divides evenly."""
     even = [axis for axis, size in enumerate(leaf.shape) if size % shards == 0]
@@ -71,7 +39,6 @@ def _fsdp_spec(leaf: jax.ShapeDtypeStruct, shards: int) -> jax.P:
     return jax.P(*[None] * max(even, key=leaf.shape.__getitem__), "fsdp")
 
 
-@functools.lru_cache(1)
 def compiled(tx: optax.GradientTransformation, model: str, workers: str) -> launches.Program:
     """Compiles the update under `distribute`, and applying it, with donation."""
     mesh = h100.mesh(**MESHES[workers])
@@ -93,8 +60,8 @@ def compiled(tx: optax.GradientTransformation, model: str, workers: str) -> laun
 
 def mean_step(name: str, model: str, workers: str) -> list[tuple[float, Launch]]:
     """Returns each launch of an update, with the share of the steps that run it."""
-    tx, shares = UPDATES[name]
-    program = compiled(tx, model, workers)
+    shares = UPDATES[name].shares
+    program = compiled(UPDATES[name].make(), model, workers)
     return [(share, x) for branch, share in shares.items() for x in program.launches([branch])]
 
 
@@ -123,28 +90,44 @@ def explain(step: list[tuple[float, Launch]], model: str, workers: str) -> str:
     return measure.table(row for row in rows if row["bytes a parameter"] >= 0.05)
 
 
-def parse() -> argparse.Namespace:
+def rows(model: str, args: argparse.Namespace) -> Iterator[measure.Row]:
+    """Yields each update's figures on each mesh. A baseline has only one worker."""
+    for name in args.updates:
+        for workers in args.workers if UPDATES[name].baseline else ["1"]:
+            step = mean_step(name, model, workers)
+            row = {"update": name, "workers": workers} | figures(step, model, workers)
+            print(model, row, flush=True)
+            if args.explain:
+                print(explain(step, model, workers))
+            yield row
+
+
+def by_workers(found: list[measure.Row], figure: str) -> list[measure.Row]:
+    """Returns one figure as a table, with a row for each update and a column for each mesh."""
+    table: dict[str, measure.Row] = {}
+    for row in found:
+        own = table.setdefault(row["update"], {"update": row["update"]})
+        own[row["workers"]] = round(row[figure], 2)
+    return list(table.values())
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = measure.parser(__doc__, "gpu_bytes")
+    whole_models = [name for name in MODELS if name != "layer"]
     parser.add_argument("--updates", nargs="+", choices=UPDATES, default=UPDATES)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=whole_models)
     parser.add_argument("--workers", nargs="+", choices=MESHES, default=MESHES)
     parser.add_argument("--explain", action="store_true", help="prints where the bytes go")
-    return parser.parse_args()
-
-
-def main() -> None:
-    args = parse()
-    rows = []
+    args = parser.parse_args(argv)
+    if missing := h100.missing_packages():
+        parser.error(f"the GPU compiler is absent: install {missing}, as docs/domino.md says")
+    tables = {}
     for model in args.models:
-        for workers in args.workers:
-            for name in args.updates:
-                step = mean_step(name, model, workers)
-                rows.append({"model": model, "workers": workers, "update": name})
-                rows[-1] |= figures(step, model, workers)
-                print(rows[-1], flush=True)
-                if args.explain:
-                    print(explain(step, model, workers))
-    measure.record(args.out, {"Updates": rows})
+        found = list(rows(model, args))
+        for figure in ("bytes a parameter", "modelled ms", "launches"):
+            tables[f"{model}, {figure}"] = by_workers(found, figure)
+        measure.save(args.out, tables)
+    measure.record(args.out, tables)
 
 
 if __name__ == "__main__":

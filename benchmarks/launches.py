@@ -1,8 +1,8 @@
 """The GPU kernels that a compiled program launches, with the bytes and modelled time of each.
 
 A launch reads its operands and writes its results once, from and to the GPU's memory. It takes as
-long as the slower of that and its matmuls, plus a fixed latency. The model knows nothing of caches,
-of the links between GPUs, or of the work inside a sort.
+long as the slower of that and its arithmetic, plus a fixed latency. Only matmuls and the search in
+our kernels count as arithmetic. The model knows nothing of caches, sorts or the links between GPUs.
 """
 
 import math
@@ -16,6 +16,7 @@ from demo_optax.analysis._hlo import Computation, Instruction
 # What an H100 attains, which is less than its data sheet's peaks.
 BYTES_A_SECOND = 3e12
 FLOPS_A_SECOND = {"float32": 40e12, "tf32": 300e12, "16 bits": 650e12}
+INTEGER_OPS_A_SECOND = 16e12
 LATENCY = 2e-6
 
 _FREE = {
@@ -103,7 +104,27 @@ def _unfused(instruction: Instruction, computation: Computation, count: int) -> 
         item_bytes = 2 if instruction.type.lstrip("(").startswith(("bf16", "f16")) else 4
         written = item_bytes * math.prod(instruction.shape)
         return Launch(instruction, "dot", count, read + written, _matmul(instruction, computation))
+    if kind.startswith("mosaic"):
+        return Launch(
+            instruction, "kernel", count, read + written, _tile_kernel(instruction, computation)
+        )
     return Launch(instruction, kind.removesuffix("-start"), count, read + written)
+
+
+def _tile_kernel(instruction: Instruction, computation: Computation) -> float:
+    """Returns the seconds of one of our kernels' matmuls and of its search, one after the other."""
+    side = 64
+    transform = 6 * side**3
+    if "encode_tiles" in instruction.attributes:
+        tiles, k = instruction.shape
+        # A round of the search is an addition and a maximum for each entry.
+        multiplications, search = transform, 2 * k * side**2
+    else:
+        tiles, chunks, chunk = computation[instruction.operands[0]].shape
+        # Beside the indices and the basis, each operand is summed by a one-hot matmul.
+        sums = len(instruction.operands) - 2
+        multiplications, search = transform + sums * chunks * chunk * side**2, 0
+    return tiles * (2 * multiplications / FLOPS_A_SECOND["16 bits"] + search / INTEGER_OPS_A_SECOND)
 
 
 def _fusion(instruction: Instruction, body: Computation, count: int) -> Launch:

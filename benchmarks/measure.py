@@ -1,7 +1,9 @@
 """Timing, and recording what was measured."""
 
 import argparse
+import concurrent.futures
 import json
+import multiprocessing
 import os
 import platform
 import statistics
@@ -33,6 +35,13 @@ def interleaved(steps: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str
     return {name: statistics.median(values[2:]) for name, values in times.items()}
 
 
+def in_a_process(fn: Callable[..., Any], *args: Any) -> Any:
+    """Returns `fn(*args)` from a new process, which has the GPU and its peak memory to itself."""
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as process:
+        return process.submit(fn, *args).result()
+
+
 def table(rows: Iterable[Row]) -> str:
     def cell(value: Any) -> str:
         if isinstance(value, float):
@@ -49,6 +58,10 @@ def record(out: Path, tables: Mapping[str, list[Row]], **more: Any) -> None:
     """Prints the tables, and saves them with the machine that they are from."""
     for title, rows in tables.items():
         print(f"\n{title}\n\n{table(rows)}")
+    save(out, tables, **more)
+
+
+def save(out: Path, tables: Mapping[str, list[Row]], **more: Any) -> None:
     machine = {
         "device": jax.devices()[0].device_kind,
         "cores": os.cpu_count(),

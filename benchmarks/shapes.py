@@ -19,6 +19,12 @@ def olmo(width: int) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct((50304, width), "float32"), *16 * layer(width)]
 
 
+def named_olmo(width: int) -> dict[str, Any]:
+    """Returns the same with names, by which `local_demo` knows the embedding."""
+    embedding, *layers = olmo(width)
+    return {"embedding": embedding, "layers": layers}
+
+
 def resnet50() -> dict[str, Any]:
     """Returns ResNet-50's 161 parameters, under the names that Flax gives them."""
 

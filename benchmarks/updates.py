@@ -1,5 +1,6 @@
 """One worker's update, ready to be timed: the optimizer's step and applying it, with donation."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -51,26 +52,40 @@ class Update:
         return self.carry
 
     def megabytes(self) -> dict[str, float]:
-        memory = self.compiled.memory_analysis()
         state = sum(leaf.nbytes for leaf in jax.tree.leaves(self.carry[1]))
-        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
-        peak = held - memory.alias_size_in_bytes + memory.temp_size_in_bytes
-        sizes = {"state": state, "temporary": memory.temp_size_in_bytes, "peak": peak}
-        return {f"{name} MB": size / 1e6 for name, size in sizes.items()}
+        return {"state MB": state / 1e6} | peak(self.compiled)
 
 
-def peer(shapes: list[Any], top_k: int) -> Callable[[], None]:
-    """pytorch-optimizer's DeMo on the CPU, in a process group of one."""
+def peak(compiled: jax.stages.Compiled) -> dict[str, float]:
+    """Returns a compiled step's temporary memory, and all that it holds at once."""
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    temporary = memory.temp_size_in_bytes
+    return {"temporary MB": temporary / 1e6, "peak MB": (held + temporary) / 1e6}
+
+
+def peer(shapes: list[Any], top_k: int, on_a_gpu: bool = False) -> Callable[[], None]:
+    """pytorch-optimizer's DeMo, in a process group of one."""
     import pytorch_optimizer  # noqa: PLC0415
     import torch  # noqa: PLC0415
 
     if not torch.distributed.is_initialized():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         store = torch.distributed.HashStore()
-        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    params = [torch.nn.Parameter(torch.tensor(leaf)) for leaf in random_like(shapes, 0)]
-    grads = list(map(torch.tensor, random_like(shapes, 1)))
+        torch.distributed.init_process_group(
+            "nccl" if on_a_gpu else "gloo", store=store, rank=0, world_size=1
+        )
+    tensor = functools.partial(torch.tensor, device="cuda" if on_a_gpu else "cpu")
+    params = [torch.nn.Parameter(tensor(leaf)) for leaf in random_like(shapes, 0)]
+    grads = list(map(tensor, random_like(shapes, 1)))
     optimizer = pytorch_optimizer.DeMo(params, lr=RATE, compression_top_k=top_k)
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad.clone()
-    return optimizer.step
+
+    def step() -> None:
+        optimizer.step()
+        if on_a_gpu:
+            torch.cuda.synchronize()
+
+    return step

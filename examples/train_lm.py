@@ -29,14 +29,15 @@ def make_optimizer(args: argparse.Namespace) -> optax.GradientTransformation:
     clip = optax.clip_by_global_norm(1.0)
     shared = {"weight_decay": 0.1, "axis_name": "dp"}
     betas = {"b1": 0.7, "b2": 0.95}
+    codec = {"top_k": args.top_k, "implementation": args.implementation}
     match args.optimizer:
         case "adamw":
             adamw = optax.adamw(rate, **betas, weight_decay=0.1)
             return optax.chain(dx.dense_mean("dp"), clip, adamw)
         case "local_demo":
-            tx = dx.local_demo(rate, every=args.every, top_k=args.top_k, delay=args.delay, **shared)
+            tx = dx.local_demo(rate, every=args.every, delay=args.delay, **codec, **shared)
         case "demo":
-            sent = {"top_k": args.top_k, "value_bits": args.value_bits, "average": "workers"}
+            sent = codec | {"value_bits": args.value_bits, "average": "workers"}
             tx = dx.demo(rate, update_rule=args.update_rule, decay=0.95, **sent, **shared)
         case "onebit_adam":
             tx = dx.onebit_adam(rate, freeze_step=args.freeze_step, **betas, **shared)

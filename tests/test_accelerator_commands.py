@@ -1,14 +1,17 @@
 """The commands for a GPU, at a tiny size on the CPU."""
 
+import functools
 import json
 import math
-import sys
 
+import jax
 import numpy as np
 import pytest
 
+import demo_optax as dx
 from benchmarks.accelerator import __main__ as command
-from benchmarks.accelerator import checks, llama, training
+from benchmarks.accelerator import checks, llama, parts, record, timing, training
+from tests.helpers import assert_close
 
 
 def test_each_check_can_fail():
@@ -25,18 +28,60 @@ def test_each_check_can_fail():
     assert failed(same, last_bit, last_bit) == ["workers agree"]
 
 
+def test_a_record_skips_what_the_same_code_has_measured_and_outlives_a_failure(tmp_path):
+    calls = []
+
+    def run(code, **results):
+        def measure_row(name):
+            calls.append(name)
+            return {"ms": 1 / results[name]} if results[name] != "NO" else {"agrees": "NO"}
+
+        found = record.Record(tmp_path / "record.json", code)
+        for name in results:
+            found.add("Times", name, functools.partial(measure_row, name))
+        return record.Record(tmp_path / "record.json", code).current("Times")
+
+    first = run("old", a=0, b=1, c="NO")
+    assert [record.has_failed(row) for row in first] == [True, False, True]
+    assert [row["ms"] for row in run("old", a=2, b=4, c=5)] == [1, 0.5, 0.2]
+    assert run("new", b=4) == [{"name": "b", "ms": 0.25, "code": "new"}]
+    assert "".join(calls) == "abcacb"
+
+
+def test_each_target_of_an_update_can_fail():
+    times = {"AdamW": 2, "DeMo, kernels": 2.9, "DeMo, kernels, 8 workers": 3.1, timing.PEER: 28}
+    times |= {"DeMo, kernels, 64 workers": 7.9, "1-bit LAMB": 1}
+    verdicts = timing.verdicts([{"name": name, "ms": ms} for name, ms in times.items()])
+    assert [row["met"] for row in verdicts] == ["yes", "no", "yes", "no"]
+
+
+def test_a_timed_worker_decodes_as_many_payloads_as_there_are_workers():
+    grads = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    tx = dx.scale_by_demo(axis_name="dp")
+    with timing.among(8):
+        step = jax.jit(lambda grads: tx.update(grads, tx.init(grads))[0]).lower(grads)
+    alone = dx.scale_by_demo()
+    assert "tensor<8x112xui8>" in step.as_text()
+    assert_close(step.compile()(grads), jax.jit(alone.update)(grads, alone.init(grads))[0])
+
+
 @pytest.mark.slow
-def test_the_checks_and_timings_give_one_record(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["", "--tiny", "--out", str(tmp_path / "record.json")])
-    command.main()
-    record = json.loads((tmp_path / "record.json").read_text())
-    assert [row["optimizer"] for row in record["Checks"]] == list(checks.OPTIMIZERS)
-    times = {row["update"]: row["ms"] for row in record["Update and apply"]}
-    assert list(times) == list(command.TIMED)
-    for row in record["Targets for an H100"]:
-        assert row["ratio"] == pytest.approx(times[row["update"]] / times[row["against"]], rel=0.02)
-    assert [row["update"] for row in record["Targets for an H100"]] == list(command.TARGETS)
-    assert [row["optimizer"] for row in record["A site"]] == list(llama.OPTIMIZERS)
+def test_all_parts_give_one_record_and_a_second_run_measures_nothing(tmp_path):
+    arguments = ["--tiny", "--out", str(tmp_path / "record.json")]
+    command.main(arguments)
+    saved = json.loads((tmp_path / "record.json").read_text())
+
+    def names(title):
+        return {row["name"] for row in saved[title]}
+
+    assert names("The command") == {"tiny"}
+    assert names("Checks") >= set(checks.OPTIMIZERS)
+    assert names(parts.UPDATES) >= set(timing.cases(with_kernels=False))
+    assert names("The trainer") >= {"ours", "ours, with no mask"}
+    assert [row["optimizer"] for row in saved["A site"]] == list(llama.OPTIMIZERS)
+    assert len(saved[parts.TARGETS]) >= 10
+    command.main([*arguments, "--parts", "updates"])
+    assert json.loads((tmp_path / "record.json").read_text()) == saved
 
 
 def test_a_card_gets_the_largest_llama_that_it_holds_and_each_target_can_fail():

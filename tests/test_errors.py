@@ -26,6 +26,8 @@ DEMO = dx.demo(0.1, axis_name="dp")
         ("demo", "decay", [-0.1, 1.1, float("nan"), "0.9"]),
         ("demo", "alpha", [-0.1, 2]),
         ("demo", "basis", ["fft"]),
+        ("demo", "implementation", ["triton", True]),
+        ("local_demo", "implementation", ["triton"]),
         ("demo", "value_bits", [4]),
         ("demo", "average", ["all"]),
         ("demo", "seed", [-1, 2**32]),

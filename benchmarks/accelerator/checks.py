@@ -1,5 +1,6 @@
 """Each optimizer on a device against the CPU, and against itself."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,9 @@ import optax
 from jax import lax
 
 import demo_optax as dx
+from benchmarks.gpu_updates import RECIPE
 from benchmarks.measure import Row
+from demo_optax.kernels.tiles import backend
 
 WORKERS, STEPS, RATE = 4, 8, 0.01
 # Rounding flips a few signs and selections. Muon's matmuls round far more on an accelerator.
@@ -31,6 +34,30 @@ OPTIMIZERS = {
         CLOSE,
     ),
 }
+# The kernels may also choose another of two coefficients that nearly tie.
+WITH_TIES = 0.1
+_DEMO = functools.partial(dx.demo, RATE, **ON_AXIS)
+# Each is compared with XLA on the CPU. The first takes no sign and XLA's search.
+KERNELS = {
+    "kernels, values": (
+        functools.partial(_DEMO, update_rule="sgd", top_k=1024, value_bits=32),
+        CLOSE,
+    ),
+    "kernels, DeMo": (_DEMO, WITH_TIES),
+    "kernels, DeMo, 8 bits": (functools.partial(_DEMO, top_k=5, value_bits=8), WITH_TIES),
+    "kernels, DeMo's recipe": (functools.partial(_DEMO, **RECIPE), WITH_MUON),
+    "kernels, local_demo": (functools.partial(dx.local_demo, RATE, **ON_AXIS), WITH_MUON),
+}
+
+
+def can_run_kernels() -> bool:
+    """Whether the first device runs them. A CPU does, in the interpreter of a new enough JAX."""
+    try:
+        backend.check("mosaic")
+        return backend.choose("mosaic", np.zeros(())) is not backend.Backend.XLA
+    except ValueError as error:
+        print(f"The kernels are left out: {error}")
+        return False
 
 
 def problem(width: int) -> tuple[Any, Any]:
@@ -43,10 +70,15 @@ def problem(width: int) -> tuple[Any, Any]:
 
 
 def check(name: str, width: int) -> Row:
-    tx, tolerance = OPTIMIZERS[name]
+    if name in KERNELS:
+        make, tolerance = KERNELS[name]
+        reference, tested = make(implementation="xla"), make(implementation="mosaic")
+    else:
+        tested, tolerance = OPTIMIZERS[name]
+        reference = tested
 
-    @jax.jit
-    def movement(params: Any, grads: Any) -> jax.Array:
+    @jax.jit(static_argnums=0)
+    def movement(tx: optax.GradientTransformation, params: Any, grads: Any) -> jax.Array:
         def step(carry: Any, grads: Any) -> Any:
             updates, state = tx.update(grads, carry[1], carry[0])
             return (optax.apply_updates(carry[0], updates), state), None
@@ -57,9 +89,11 @@ def check(name: str, width: int) -> Row:
 
         return jax.vmap(worker, axis_name="dp")(grads)
 
-    devices = (jax.devices("cpu")[0], *jax.devices()[:1] * 2)
-    runs = (np.asarray(movement(*jax.device_put(problem(width), device))) for device in devices)
-    return {"optimizer": name} | compare(*runs, tolerance)
+    def run(tx: optax.GradientTransformation, device: jax.Device) -> np.ndarray:
+        return np.asarray(movement(tx, *jax.device_put(problem(width), device)))
+
+    on_the_cpu = run(reference, jax.devices("cpu")[0])
+    return compare(on_the_cpu, *(run(tested, jax.devices()[0]) for _ in range(2)), tolerance)
 
 
 def compare(on_cpu: np.ndarray, first: np.ndarray, second: np.ndarray, tolerance: float) -> Row:

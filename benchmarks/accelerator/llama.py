@@ -1,9 +1,7 @@
 """A site that trains a Llama on random tokens on the first device, beside AdamW."""
 
-import concurrent.futures
 import contextlib
 import functools
-import multiprocessing
 import statistics
 import tempfile
 import time
@@ -118,25 +116,17 @@ def train(size: str, optimizer: str) -> measure.Row:
     }
 
 
-def _alone(fn: Callable[..., Any], *args: Any) -> Any:
-    """In a process of its own, which has the card and its peak to itself."""
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context) as process:
-        return process.submit(fn, *args).result()
-
-
-def sizes_for_the_card() -> list[str]:
-    largest, names = largest_that_fits(_alone(card_memory)), list(shapes.LLAMAS)
-    return [TARGET_SIZE, largest] if names.index(largest) > names.index(TARGET_SIZE) else [largest]
-
-
-def rows(sizes: list[str]) -> Iterator[measure.Row]:
-    """Call it before this process uses the card."""
-    memory = _alone(card_memory)
+def cases(sizes: list[str] | None) -> Iterator[tuple[str, str]]:
+    """Yields each size and optimizer that fits. By default those are 1.1B and the largest."""
+    memory = measure.in_a_process(card_memory)
+    if not sizes:
+        largest, names = largest_that_fits(memory), list(shapes.LLAMAS)
+        is_larger = names.index(largest) > names.index(TARGET_SIZE)
+        sizes = [TARGET_SIZE, largest] if is_larger else [largest]
     for size in sizes:
         for optimizer, inner in OPTIMIZERS.items():
             if inner != "kl_shampoo" or size == "tiny" or fits(size, memory, inner):
-                yield _alone(train, size, optimizer)
+                yield size, optimizer
 
 
 def verdicts(rows: list[measure.Row]) -> list[measure.Row]:
@@ -144,7 +134,7 @@ def verdicts(rows: list[measure.Row]) -> list[measure.Row]:
     figures = {
         f"{name}: a step over AdamW's": (found[name]["step, s"] / found["AdamW"]["step, s"], most)
         for name, most in _STEP_TARGETS.items()
-        if name in found
+        if name in found and "AdamW" in found
     }
     if "site" in found:
         figures["site: a round's sync, s"] = (found["site"]["a round's sync, s"], 1.0)

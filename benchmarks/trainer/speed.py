@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ from benchmarks import measure
 
 
 class Size(NamedTuple):
-    """A step has 16 rows of 256 tokens, and ours has `every` steps in a round."""
+    """A step has `rows` sequences of `context` tokens, and ours has `every` steps in a round."""
 
     vocabulary: int
     width: int
@@ -32,15 +33,17 @@ class Size(NamedTuple):
     every: int = 16
     rounds: int = 4
     starts_twice: bool = True
+    rows: int = 16
+    context: int = 256
+    gpu_micro_batch: int = 16
 
 
 SIZES = {
     "tiny": Size(300, 16, 32, 1, 2, 2, every=2),
     "6M": Size(4096, 256, 768, 6, 4, 4),
     "135M": Size(49152, 576, 1536, 30, 9, 3, every=4, rounds=3, starts_twice=False),
+    "1.1B": Size(32000, 2048, 5632, 22, 32, 4, every=4, rows=32, context=2048, gpu_micro_batch=4),
 }
-ROWS = 16
-CONTEXT = 256
 _END = "<|endoftext|>"
 
 
@@ -81,8 +84,9 @@ def _ours(folder: Path, size: Size) -> float:
     has_a_card = jax.default_backend() != "cpu"
     out = tempfile.mkdtemp(dir=folder)
     flags = {"store": f"{out}/store", "name": "a", "out": out, "cache": folder / "cache"}
-    flags |= {"model": folder, "data": folder / "data.jsonl", "inner": "muon", "context": CONTEXT}
-    flags |= {"batch": ROWS, "micro-batch": ROWS if has_a_card else 4, "held-out": 8}
+    flags |= {"model": folder, "data": folder / "data.jsonl", "inner": "muon", "held-out": 8}
+    micro_batch = size.gpu_micro_batch if has_a_card else 4
+    flags |= {"context": size.context, "batch": size.rows, "micro-batch": micro_batch}
     flags |= {"overlap": 0, "every": size.every, "steps": size.every * size.rounds}
     argv = [f"--{name}={value}" for name, value in flags.items()]
     commands.train(commands.parse("train", [*argv, "--from-scratch"]), Recorder())
@@ -100,7 +104,7 @@ def _theirs(folder: Path, size: Size) -> float:
 
     def seconds_of_a_step(micro_batch: int) -> float:
         began = time.perf_counter()
-        for rows in torch.randint(300, (ROWS, CONTEXT), device=device).split(micro_batch):
+        for rows in torch.randint(300, (size.rows, size.context), device=device).split(micro_batch):
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
                 loss = model(rows, labels=rows).loss
             loss.backward()
@@ -111,13 +115,23 @@ def _theirs(folder: Path, size: Size) -> float:
         return time.perf_counter() - began
 
     seconds_of_a_step(2)
-    choices = (ROWS,) if device == "cuda" else (2, 4, 8)
+    choices = (size.gpu_micro_batch,) if device == "cuda" else (2, 4, 8)
     steps = range(max(1, size.every // 4))
     times = [statistics.median(seconds_of_a_step(rows) for _ in steps) for rows in choices]
-    return ROWS * CONTEXT / min(times)
+    return size.rows * size.context / min(times)
 
 
-TRAINERS = {"ours": _ours, "theirs": _theirs}
+def _ours_without_the_mask(folder: Path, size: Size) -> float:
+    """The same, with each token attending to the earlier documents of its sequence too."""
+    network = importlib.import_module("demo_optax.trainer.model.network").Network
+    attend = network._attend
+    with mock.patch.object(
+        network, "_attend", lambda self, x, layer, _: attend(self, x, layer, None)
+    ):
+        return _ours(folder, size)
+
+
+TRAINERS = {"ours": _ours, "ours, with no mask": _ours_without_the_mask, "transformers": _theirs}
 
 
 def _in_a_process(trainer: str, folder: Path, name: str) -> tuple[float, float]:
@@ -128,15 +142,23 @@ def _in_a_process(trainer: str, folder: Path, name: str) -> tuple[float, float]:
     return float(printed.split()[-1]), time.perf_counter() - began
 
 
+def alone(trainer: str, name: str) -> measure.Row:
+    """Returns one trainer's speed at one size."""
+    with tempfile.TemporaryDirectory() as temporary:
+        write_inputs(Path(temporary), SIZES[name])
+        speed, _ = _in_a_process(trainer, Path(temporary), name)
+    return {"parameters": name, "tokens a second": speed}
+
+
 def row(name: str) -> measure.Row:
     """A start's seconds are the process's, less its steps at their usual speed."""
     size = SIZES[name]
-    tokens = ROWS * CONTEXT * size.every * size.rounds
+    tokens = size.rows * size.context * size.every * size.rounds
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         write_inputs(folder, size)
         first_speed, first = _in_a_process("ours", folder, name)
-        theirs, _ = _in_a_process("theirs", folder, name)
+        theirs, _ = _in_a_process("transformers", folder, name)
         speed, second = (
             _in_a_process("ours", folder, name) if size.starts_twice else (first_speed, 0)
         )

@@ -83,6 +83,11 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--every", type=positive, default=4, help="local_demo's steps a round (%(default)s)")
     add("--delay", type=int, choices=(0, 1), default=0, help="local_demo's rounds (%(default)s)")
     add("--value-bits", type=int, choices=(32, 16, 8, 1), default=1, help="DeMo's (%(default)s)")
+    add(
+        "--implementation",
+        choices=("xla", "mosaic"),
+        help="of DeMo's and local_demo's codec: mosaic takes the kernels for Hopper GPUs",
+    )
     add("--freeze-step", type=positive, help="ends a 1-bit optimizer's warm-up (15%% of the steps)")
 
     add = parser.add_argument_group("mesh").add_argument

@@ -16,7 +16,7 @@ from lm import cluster
 def settings(args: argparse.Namespace, mesh: Any, tokens: np.ndarray) -> dict[str, Any]:
     """Whatever decides the losses."""
     skipped = ("text", "out", "save_every", "keeps_freeze_step", "processes", "rank")
-    skipped += ("coordinator", "bind", "timeout", "startup_timeout")
+    skipped += ("coordinator", "bind", "timeout", "startup_timeout", "implementation")
     given = {name: value for name, value in vars(args).items() if name not in skipped}
     text = cluster.describe(tokens)
     return given | {"workers": mesh.shape["dp"], "domino": bool(args.tensor), "text": text}

@@ -228,10 +228,12 @@ class TileCodec:
         self, with_kernels: Callable[..., Tree], with_xla: Callable[..., Tree], *operands: object
     ) -> Tree:
         """Runs the kernels, unless the program ends up on another platform than their GPU."""
+        if self._interprets:
+            return _mosaic().on_the_host(
+                with_kernels, jax.eval_shape(with_xla, *operands), operands
+            )
         # Pallas cannot batch a kernel that works in place, so `vmap` loops over it.
         looping = jax.custom_batching.sequential_vmap(with_kernels)
-        if self._interprets:
-            return looping(*operands)
         return lax.platform_dependent(*operands, cuda=looping, default=with_xla)
 
 

@@ -4,6 +4,7 @@ One warpgroup holds a whole 64×64 tile in its registers, so a tile crosses the 
 Mosaic GPU is experimental, so no other module imports it, and this one is imported only on demand.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from demo_optax._base._types import Tree
 from demo_optax.kernels.tiles import bases, quantize
 
 # A reference to memory inside a kernel.
@@ -27,6 +29,7 @@ _REGISTERS = plgpu.Layout.WGMMA
 _MOST_TILES_A_BLOCK = 8
 _FEWEST_BLOCKS = 512
 _SIGNS_A_BYTE = 4
+_INTERPRETER_LOCK = threading.Lock()
 _LOWEST = np.int32(-(2**31))
 
 
@@ -80,13 +83,14 @@ def transform(
 def _write_largest(coefficients: jax.Array, indices_ref: Ref) -> None:
     """Writes the indices of the largest magnitudes, with one integer maximum for each.
 
-    A coefficient's key has the top 19 bits of its magnitude, and then its index counted downwards.
-    So the keys are distinct and a NaN ranks first. Magnitudes within 0.05% of each other may tie,
-    and then the lower index wins.
+    A coefficient's key has 19 bits for its magnitude, and then its index counted downwards. So the
+    keys are distinct, and a NaN ranks first. The 19 bits resolve 15 bits of the mantissa, down to
+    2⁻¹⁶ of the tile's largest magnitude. The transform is no more exact than either.
     """
+    magnitudes = lax.bitcast_convert_type(coefficients, jnp.int32) & 0x7FFFFFFF
+    floor = magnitudes.max(axis=1).max(axis=0) - (2**27 - 1)
     places = SIDE * _iota(_TILE, 0) + _iota(_TILE, 1)
-    magnitudes = lax.bitcast_convert_type(coefficients, jnp.int32) & (0x7FFFFFFF - _INDEX_MASK)
-    keys = magnitudes | (_INDEX_MASK - places)
+    keys = ((jnp.maximum(magnitudes - floor, 0) << 4) & ~_INDEX_MASK) | (_INDEX_MASK - places)
 
     def write_next(rank: jax.Array, last: jax.Array) -> jax.Array:
         # The sum wraps around, so that the keys from `last` upwards turn negative. Hopper adds and
@@ -252,6 +256,20 @@ def _basis_parts() -> jax.Array:
 
 def _as_bfloat16(integers: jax.Array) -> jax.Array:
     return integers.astype(jnp.float32).astype(jnp.bfloat16)
+
+
+def on_the_host(fn: Callable[..., Tree], result: Tree, operands: Sequence[object]) -> Tree:
+    """Returns `fn(*operands)`, where `fn` interprets a kernel, as one opaque operation.
+
+    The interpreter keeps global state, and its effects are not allowed in a mapped conditional.
+    """
+    jitted = jax.jit(fn)
+
+    def run(*arrays: object) -> Tree:
+        with _INTERPRETER_LOCK, jax.set_mesh(None):
+            return jax.device_get(jitted(*jax.device_get(arrays)))
+
+    return jax.pure_callback(run, result, *operands, vmap_method="sequential")
 
 
 def _blocks(count: int) -> int:

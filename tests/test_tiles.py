@@ -1,11 +1,13 @@
 """Seeded property tests of the array maths."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 from demo_optax.kernels import packing
-from demo_optax.kernels.tiles import tiling, topk
+from demo_optax.kernels.tiles import slabs, tiling, topk
 
 
 def test_packed_fields_come_back():
@@ -42,3 +44,22 @@ def test_large_leaves_of_any_shape_get_tiles_of_about_the_square():
         assert chosen.count * 4096 <= 1.5 * np.prod(shape), chosen
         assert np.prod(chosen.sides) == chosen.entries <= 2 * 4096, chosen
         assert np.prod(chosen.padded) <= 1.5 * np.prod(shape), chosen
+
+
+def test_flattening_keeps_each_tile_and_their_order():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        shape = tuple(int(n) for n in rng.integers(1, 12, rng.integers(0, 5)))
+        tile = [int(rng.choice([1, 1, 3, 4])) for _ in shape]
+        chosen = tiling.choose(shape, shape, lambda _, tile=tile: tile)
+        x = rng.standard_normal(shape)
+        padded = np.pad(x, [(0, n) for n in np.subtract(chosen.padded, shape)]) if shape else x
+        tiles = dataclasses.replace(chosen, shape=chosen.padded).split(padded)
+        for own, array in ((chosen, padded), (chosen.by_rows(), tiles)):
+            flat = own.flattened()
+            np.testing.assert_array_equal(flat.split(array.reshape(flat.shape)), tiles)
+
+
+@pytest.mark.parametrize("rows, expected", [(64, 64), (1024, 128), (786, 131), (787, 1)])
+def test_an_accelerators_slab_divides_the_rows_and_is_not_needlessly_small(rows, expected):
+    assert slabs._accelerator_rows(rows, 2**16, 2**23) == expected

@@ -1,0 +1,120 @@
+"""The bytes that DeMo and local_demo move in programs compiled for H100s, and the kernels' code."""
+
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import demo_optax as dx
+from benchmarks import gpu_bytes, h100, launches, shapes
+from tests.launch import environment
+
+pytestmark = pytest.mark.skipif(
+    bool(h100.missing_packages()) or jax.__version_info__ < (0, 11),
+    reason="it needs the GPU compiler (see docs/domino.md), and JAX 0.10 copies around branches",
+)
+MILLION = 2**20
+
+
+def launches_of(fn, *arguments, branches=(), **options):
+    arguments = shapes.on_mesh(arguments, h100.mesh(dp=1), jax.P())
+    text = h100.compile_step(fn, *arguments, **options).as_text()
+    return launches.Program(text).launches(branches)
+
+
+def test_the_count_follows_slices_loops_branches_and_matmuls():
+    x = jax.ShapeDtypeStruct((1024, 1024), "float32")
+
+    def megabytes(*arguments, **options):
+        return launches.total_bytes(launches_of(*arguments, **options)) / MILLION
+
+    assert megabytes(jnp.add, x, x) == 12
+    assert megabytes(lambda x: x[:256] + 1, x) == 2
+    assert megabytes(lambda x: x.at[:256].set(1), x, donate_argnums=0) == 1
+    looped = megabytes(
+        lambda x: jax.lax.fori_loop(0, 5, lambda _, y: jnp.sin(y), x), x, donate_argnums=0
+    )
+    assert looped == pytest.approx(40, abs=0.01)
+
+    def branched(flag, x):
+        small = jax.named_scope("dx_branch_small_1")(lambda: jnp.sin(x[:256]).sum())
+        return jax.lax.cond(flag, small, jax.named_scope("dx_branch_large_1")(x.sum))
+
+    flag = jax.ShapeDtypeStruct((), bool)
+    assert megabytes(branched, flag, x, branches=["small"]) == pytest.approx(1, abs=0.01)
+    assert megabytes(branched, flag, x, branches=["large"]) == pytest.approx(4, abs=0.01)
+    found = launches_of(lambda a, b: jnp.matmul(a, b, precision="highest"), x, x)
+    seconds = sum(launch.compute_seconds for launch in found)
+    assert seconds == pytest.approx(2 * 1024**3 / launches.FLOPS_A_SECOND["float32"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "update, budget",
+    [
+        ("AdamW", 28.01),
+        ("DeMo, kernels", 24),
+        ("DeMo, XLA", 68),
+        # Its target is 90. docs/methods.md says why it moves more.
+        ("local_demo, XLA", 116),
+    ],
+)
+def test_an_update_of_the_transformer_keeps_its_budget(update, budget):
+    for workers in ["1"] if update == "AdamW" else ["1", "8"]:
+        step = gpu_bytes.mean_step(update, "transformer", workers)
+        # Every update reads the gradients, and reads and writes the parameters and a momentum.
+        assert 20 < gpu_bytes.figures(step, "transformer", workers)["bytes a parameter"] <= budget
+
+
+def kernels_of(tx, params, specs=shapes.REPLICATED, **sizes):
+    """How many encoders and decoders the compiled update launches."""
+    mesh = h100.mesh(**sizes)
+    tx = dx.distribute(tx, mesh, "dp", param_specs=specs)
+    compiled = h100.compile_step(tx.update, *shapes.update_arguments(tx, params, mesh, specs))
+    found = launches.Program(compiled.as_text()).launches(["sync"])
+    sources = [x.instruction.attributes for x in found if x.kind == "kernel"]
+    return [sum(name in x for x in sources) for name in ("encode_tiles", "decode_tiles")]
+
+
+def demo(**settings):
+    return dx.demo(0.1, axis_name="dp", implementation="mosaic", **settings)
+
+
+def compile_every_variant():
+    def leaves(*sizes, dtype="float32"):
+        return [jax.ShapeDtypeStruct(shape, dtype) for shape in sizes]
+
+    matrix = leaves((1024, 512))
+    # Padded, scanned, a convolution, heads, two that share a launch, and two that take XLA.
+    model = leaves((1001, 3003), (6, 512, 512), (3, 3, 256, 256), (512, 16, 64))
+    model += leaves((64, 64), (128, 64), (5000, 3), (512,))
+    assert kernels_of(demo(), model, dp=8) == [5, 5]
+    assert kernels_of(demo(), leaves((2048, 1024), dtype="bfloat16"), jax.P("x"), dp=2, x=4) == [
+        1,
+        1,
+    ]
+    assert kernels_of(demo(top_k=8), matrix, dp=1) == kernels_of(demo(), matrix, dp=64) == [1, 1]
+    recipe = demo(update_rule="local_muon", top_k=17, value_bits=1, average="workers")
+    others = [demo(value_bits=8, top_k=4), demo(value_bits=32, update_rule="sgd", top_k=200)]
+    for tx in (recipe, demo(selection="groups"), *others):
+        assert kernels_of(tx, matrix, dp=8) == [1, 1]
+    local = dx.local_demo(0.1, top_k=168, axis_name="dp", implementation="mosaic")
+    assert kernels_of(local, leaves((4, 512, 512)), dp=8) == [1, 2]
+
+
+@pytest.mark.slow
+def test_the_kernels_serve_real_models_and_compile_with_no_spills(tmp_path):
+    # Mosaic GPU reads these once, and a program from the cache would not be assembled.
+    variables = {"MOSAIC_GPU_DUMP_TO": str(tmp_path), "MOSAIC_GPU_DUMP_PTXAS": "1"}
+    variables["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    code = f"from {__name__} import compile_every_variant; compile_every_variant()"
+    subprocess.run([sys.executable, "-c", code], env=environment() | variables, check=True)
+    logs = [path.read_text() for path in tmp_path.glob("*.ptxas")]
+    assert len(logs) >= 20
+    for log in logs:
+        assert re.findall(r"(\d+) bytes spill", log) == ["0", "0"]
+        # The assembler says so if it must run the tensor cores' instructions one at a time.
+        assert "serialized" not in log
