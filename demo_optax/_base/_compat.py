@@ -31,9 +31,14 @@ def axis_size(axis_name: Hashable) -> int | None:
         return None
 
 
-def outside_any_mesh() -> contextlib.AbstractContextManager[object]:
-    """Returns a context with no mesh axes, in which a trace still knows its kind of device."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
+def outside_any_mesh(
+    mesh: jax.sharding.AbstractMesh | None = None,
+) -> contextlib.AbstractContextManager[object]:
+    """Returns a context with no mesh axes, in which a trace still knows its kind of device.
+
+    That is the device of `mesh`, or else of the current mesh.
+    """
+    device = (jax.sharding.get_abstract_mesh() if mesh is None else mesh).abstract_device
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 

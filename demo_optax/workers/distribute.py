@@ -68,7 +68,7 @@ class Distributor:
         key = (jax.tree.structure(params), *jax.tree.leaves(params), *splits.values(), labels)
         if key not in self._placements:
             worker = _shards.Worker(self.axis_name, self.workers, self.inner_axes, splits, labels)
-            with self.in_mesh(), _compat.outside_any_mesh():
+            with _compat.outside_any_mesh(self.mesh.abstract_mesh):
                 self._placements[key] = self._find_placement(params, worker)
         return self._placements[key]
 
