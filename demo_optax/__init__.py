@@ -16,17 +16,17 @@ from demo_optax.exchange import OneBitErrors, ScaleByDemoState
 from demo_optax.exchange._driver import compressed_mean
 from demo_optax.optimizers._muon import MuonState
 from demo_optax.optimizers.demo import demo, scale_by_demo
-from demo_optax.optimizers.from_adam import from_adam
 from demo_optax.optimizers.local_demo import local_demo
 from demo_optax.optimizers.local_steps import LocalStepsState, local_steps
 from demo_optax.optimizers.means import dense_mean, onebit_mean
-from demo_optax.optimizers.onebit_adam import (
+from demo_optax.optimizers.onebit.adam import (
     ScaleByOneBitAdamState,
     onebit_adam,
     scale_by_onebit_adam,
 )
-from demo_optax.optimizers.onebit_lamb import OneBitLambState, onebit_lamb
-from demo_optax.optimizers.zero_one_adam import ZeroOneAdamState, zero_one_adam
+from demo_optax.optimizers.onebit.from_adam import from_adam
+from demo_optax.optimizers.onebit.lamb import OneBitLambState, onebit_lamb
+from demo_optax.optimizers.onebit.zero_one import ZeroOneAdamState, zero_one_adam
 from demo_optax.workers.distribute import distribute, state_specs
 from demo_optax.workers.grads import local_params, worker_grads
 from demo_optax.workers.resize import resize_workers

@@ -73,7 +73,8 @@ def test_the_warm_up_is_optax_on_mean_gradients(name, stock):
     schedule = optax.linear_schedule(0.0, 0.1, 5)
     settings = {"b1": 0.8, "b2": 0.9, "eps": 1e-3, "weight_decay": 0.1}
     mask, grads = {"w": True, "b": False}, at(GRADS, np.s_[:10])
-    ours = train(FAMILY[name](schedule, weight_decay_mask=mask, **settings), PARAMS, grads)
+    tx = FAMILY[name](schedule, weight_decay_mask=mask, warmup_dtype="float32", **settings)
+    ours = train(tx, PARAMS, grads)
     dense = optax.chain(dx.dense_mean("dp"), stock(schedule, mask=mask, **settings))
     assert_close(ours[-1][0], train(dense, PARAMS, grads)[-1][0])
 
@@ -183,7 +184,7 @@ def test_each_stage_moves_one_bit_a_parameter(name):
     grads, count = random_tree(shapes, 11, 3), 101 * 301
     loop = Loop(FAMILY[name](0.01), make_mesh(dp=3))
     traffic = dx.traffic(loop.compiled(*loop.start(random_tree(shapes)), grads))
-    assert traffic.select(branch="dense").bytes == 4 * count
+    assert traffic.select(branch="dense").bytes == 2 * count + 4 * len(shapes)
     for branch in {"onebit", "sync"} & set(traffic.branches):
         scatter, gather = traffic.select(branch=branch).collectives
         assert count <= 8 * scatter.bytes <= 1.05 * count
@@ -234,5 +235,5 @@ def test_the_warm_up_may_travel_in_16_bits(name):
         start = loop.start(PARAMS)
         results.append(weights(loop.run(*start, at(GRADS, np.s_[:4])), "w"))
         sizes.append(dx.traffic(loop.compiled(*start, GRADS)).select(branch="dense").bytes)
-    assert sizes == [4 * 67, 2 * 67]
+    assert sizes == [4 * 67, 2 * 67 + 4 * len(SHAPES)]
     assert 0 < np.abs(results[0] - results[1]).max() < 2e-3

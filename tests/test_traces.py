@@ -38,6 +38,7 @@ class Trace:
         settings = dict(self.settings)
         b1, b2 = settings.pop("betas")
         original = {"bias_correction": False, "max_update": None, "clip_spikes": False}
+        original["warmup_dtype"] = "float32"
         tx = optimizer(self.rate, axis_name="dp", b1=b1, b2=b2, **original, **settings)
         history = train(tx, self.init, self.grads)
         phases = [int(dx.metrics(state)["onebit/phase"]) for _, state in history]

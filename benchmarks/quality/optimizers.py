@@ -12,6 +12,8 @@ AXIS = "dp"
 CLIP = optax.clip_by_global_norm(1.0)
 WEIGHT_DECAY = 0.1
 B2 = 0.95
+# The recorded runs of the 1-bit optimizers had dense steps in float32.
+ONEBIT = {"b2": B2, "warmup_dtype": "float32"}
 MUON = functools.partial(optax.contrib.muon, consistent_rms=0.2, adam_b2=B2)
 # A low momentum suits AdamW on these workloads.
 INNER_ADAMW = functools.partial(optax.adamw, b1=0.7, b2=B2)
@@ -47,9 +49,9 @@ OPTIMIZERS: dict[str, Callable[..., Transformation]] = {
     "lamb": functools.partial(dense, optax.lamb, b2=B2, eps=1e-8),
     "muon": functools.partial(dense, MUON),
     "demo": functools.partial(compressed, dx.demo),
-    "onebit_adam": functools.partial(compressed, dx.onebit_adam, b2=B2),
-    "onebit_lamb": functools.partial(compressed, dx.onebit_lamb, b2=B2),
-    "zero_one_adam": functools.partial(compressed, dx.zero_one_adam, b2=B2),
+    "onebit_adam": functools.partial(compressed, dx.onebit_adam, **ONEBIT),
+    "onebit_lamb": functools.partial(compressed, dx.onebit_lamb, **ONEBIT),
+    "zero_one_adam": functools.partial(compressed, dx.zero_one_adam, **ONEBIT),
     "local_demo": functools.partial(compressed, dx.local_demo),
     "diloco": diloco,
     "power_sgd": power_sgd,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from demo_optax._base import _axis, _compat, _trees
@@ -14,11 +13,12 @@ from demo_optax._base._types import PyTree, Tree
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-PASSING = 0
+# The period of a branch that a run takes only at its start.
+WARMUP_ONLY = 0
 
 
 class Branch(NamedTuple):
-    """A long run takes it once in `period` steps, or, if that is `PASSING`, only at its start."""
+    """A named branch, which a long run takes once in `period` steps."""
 
     name: str
     period: int
@@ -66,21 +66,10 @@ def cond(
     return switch(predicate.astype("int32"), (if_false, if_true), *operands)
 
 
-def in_turn(
-    state: Tree, *stages: tuple[jax.typing.ArrayLike, Sequence[Callable[[Tree], Tree]]]
-) -> Tree:
-    """Passes a state through one conditional after another, each given as (index, branches).
+def only_if(predicate: jax.Array, step: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """Returns `step(state)` if the predicate holds, and otherwise the state.
 
-    In a single conditional XLA:CPU would copy whatever one stage reads and another returns.
+    XLA:CPU copies an array that one branch reads and returns, if another branch replaces it. Steps
+    that exclude each other avoid that by having one of these conditionals each.
     """
-    for index, branches in stages:
-        state = switch(jnp.asarray(index, jnp.int32), branches, state)
-    return state
-
-
-def at_most_one(
-    *cases: tuple[jax.Array, Callable[[Tree], Tree]],
-) -> tuple[jax.typing.ArrayLike, list[Callable[[Tree], Tree]]]:
-    """A stage for `in_turn`, from (condition, branch). If none holds, the state stays."""
-    index = sum(i * holds.astype(jnp.int32) for i, (holds, _) in enumerate(cases, start=1))
-    return index, [lambda same: same, *(branch for _, branch in cases)]
+    return cond(predicate, step, lambda same: same, state)

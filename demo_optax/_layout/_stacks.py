@@ -3,14 +3,12 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from demo_optax._base import _trees
-from demo_optax._base._types import PyTree, Tree
+from demo_optax._base._types import PyTree
 from demo_optax._layout import _shards
 from demo_optax.kernels import fusion
 
@@ -41,45 +39,10 @@ class Stacked:
     def members(self) -> list[list[int]]:
         return [list(split.members) for split in self.layout.splits if isinstance(split, Stack)]
 
-    @property
-    def leaf_splits(self) -> list[_shards.Split]:
-        return leaf_splits(self.layout)
-
     def alike(self, tree: PyTree) -> "Stacked":
         """Stacks another tree with a leaf for each parameter."""
         leaves = jax.tree.leaves(tree)
         return Stacked([join([leaves[i] for i in m]) for m in self.members], self.layout)
-
-    def unstack(self, like: Tree) -> Tree:
-        leaves: dict[int, jax.Array] = {}
-        for members, array in zip(self.members, self.arrays, strict=True):
-            leaves.update(zip(members, unstack(array), strict=True))
-        return _trees.refill(like, [leaves[i] for i in range(len(leaves))])
-
-    def reduce(self, fn: Callable[[jax.Array], jax.Array]) -> jax.Array:
-        """A vector with the scalar `fn(leaf)` of each leaf, in their order."""
-        values = [jax.vmap(fn)(array) for array in self.arrays]
-        order = np.argsort(sum(self.members, [])).astype(np.int32)
-        return jnp.concatenate([jnp.zeros(0, jnp.float32), *values])[order]
-
-    def spread(self, vector: jax.Array) -> "Stacked":
-        """A scalar for each leaf, in shapes that broadcast against these."""
-        pairs = zip(self.members, self.arrays, strict=True)
-        parts = [vector[np.array(m, np.int32)].reshape(-1, *[1] * (x.ndim - 1)) for m, x in pairs]
-        return Stacked(parts, self.layout)
-
-
-def members(position: int, split: _shards.Split) -> dict[int, _shards.Split]:
-    """The leaves that an array stands for, by their positions in the tree."""
-    return (
-        dict.fromkeys(split.members, split.leaf) if isinstance(split, Stack) else {position: split}
-    )
-
-
-def leaf_splits(layout: _shards.Layout) -> list[_shards.Split]:
-    """The split of each leaf, whether or not they are stacked."""
-    found = {j: leaf for i, s in enumerate(layout.splits) for j, leaf in members(i, s).items()}
-    return [found[i] for i in range(len(found))]
 
 
 def group(layout: _shards.Layout, kinds: Sequence[Hashable]) -> tuple[Stack, ...]:

@@ -150,8 +150,8 @@ class _Reader:
             inner = (*path, name or f"case{i}")
             place = len(self.branches)
             sent = list(self.walk(callee, inner, times, Work()))
-            # Beside several named ones, an idle branch leaves the step to another conditional.
-            if name or sent or sum(map(bool, names)) < 2:
+            # Beside a named one, an idle branch leaves the step to another conditional.
+            if name or sent or not any(names):
                 self.branches.insert(place, "/".join(inner))
             found += sent
         # An unnamed choice that never communicates is no branch of the traffic.

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from demo_optax._base import _axis, _checks, _compat, _trees
 from demo_optax._base._types import PyTree, Shape, Tree
-from demo_optax._layout import _shards, _specs, _stacks
+from demo_optax._layout import _shards, _specs
 from demo_optax._layout._shards import Layout
 from demo_optax.exchange import _costs, _wire
 from demo_optax.exchange.protocol import Exchange, Leaves, Move, Round, State
@@ -159,8 +159,7 @@ def compressed_mean(exchange: Exchange, axis_name: str | None) -> optax.Gradient
         updates: optax.Updates, state: State, params: optax.Params | None = None
     ) -> tuple[optax.Updates, State]:
         _axis.require_local(updates, axis_name)
-        stacked = isinstance(updates, _stacks.Stacked)
-        layout = updates.layout if stacked else _shards.layout(updates, axis_name)
+        layout = _shards.layout(updates, axis_name)
         leaves = jax.tree.leaves(_trees.float32(updates))
         with_lists = jax.eval_shape(lambda leaves: _init(exchange, leaves, layout), leaves)
         check_fits(state, _as_trees(with_lists, updates))

@@ -52,24 +52,34 @@ def _total(payload: Payload, axis_name: _axis.AxisName) -> Payload:
     return _trees.refill(payload, leaves)
 
 
+def _check_rows(payload: Payload, workers: int) -> None:
+    """Refuses a payload that a scatter cannot deal out."""
+    for path, x in jax.tree.leaves_with_path(payload):
+        if x.shape[:1] != (workers,):
+            raise ValueError(
+                f"payload{jax.tree_util.keystr(path)} has shape {x.shape}, but a 'scatter' "
+                f"needs a row for each of the {workers} workers. Use layout.workers."
+            )
+
+
 def move(kind: Move, payload: Payload, axis_name: _axis.AxisName) -> Payload:
-    """The inbox of a move in which all workers weigh 1."""
+    """Returns the inbox of a move in which all workers weigh 1."""
+    workers = _axis.size(axis_name)
     if not any(x.size for x in jax.tree.leaves(payload)):
-        leading = (_axis.size(axis_name),) if kind == "gather" else ()
+        leading = (workers,) if kind == "gather" else ()
         return jax.tree.map(lambda x: jnp.zeros(leading + x.shape, x.dtype), payload)
     if kind == "sum":
         return _total(payload, axis_name)
+    if kind == "scatter":
+        _check_rows(payload, workers)
+    collective = _axis.all_gather if kind == "gather" else _axis.all_to_all
+    if isinstance(payload, jax.Array) and jnp.issubdtype(payload.dtype, jnp.integer):
+        # One array of integers needs no conversion to bytes, which would copy it.
+        return fusion.unfused(collective(payload, axis_name))
     if kind == "gather":
-        rows = _axis.all_gather(to_bytes(payload), axis_name)
+        rows = to_bytes(payload)
         like = payload
     else:
-        workers = _axis.size(axis_name)
-        for path, x in jax.tree.leaves_with_path(payload):
-            if x.shape[:1] != (workers,):
-                raise ValueError(
-                    f"payload{jax.tree_util.keystr(path)} has shape {x.shape}, but a 'scatter' "
-                    f"needs a row for each of the {workers} workers. Use layout.workers."
-                )
-        rows = _axis.all_to_all(to_bytes(payload, (workers,)), axis_name)
+        rows = to_bytes(payload, (workers,))
         like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), payload)
-    return from_bytes(fusion.unfused(rows), like)
+    return from_bytes(fusion.unfused(collective(rows, axis_name)), like)

@@ -1,12 +1,16 @@
-"""The plain average."""
+"""The plain average, as an exchange and for the 1-bit optimizers' dense steps."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax import lax
 
-from demo_optax._base import _checks
+from demo_optax._base import _axis, _checks
+from demo_optax._layout._joined import Joined
 from demo_optax._layout._shards import Layout
 from demo_optax.exchange.protocol import Exchange, Leaves, Payload, Round
 
@@ -40,3 +44,36 @@ class Dense(Exchange):
         self, inbox: Payload, state: optax.EmptyState, layout: Layout, round: Round
     ) -> tuple[Leaves, optax.EmptyState]:
         return [total.astype(jnp.float32) / round.weights.sum() for total in inbox], state
+
+
+def mean(tree: Joined, axis_name: _axis.AxisName, dtype: jax.typing.DTypeLike) -> Joined:
+    """Returns the workers' mean, from an all-reduce in `dtype`. One worker's is not rounded.
+
+    In float16, the workers first agree on a scale for each leaf, with which no sum can overflow.
+    """
+    workers = _axis.size(axis_name)
+    if workers == 1:
+        # Nothing travels, but under a map only a sum has the type of a value that all share.
+        return _axis.total(tree, axis_name)
+    if jnp.dtype(dtype) != jnp.float16:
+        return optax.tree.scale(1 / workers, _total(tree, axis_name, dtype))
+    largest = lax.pmax(jax.tree.map(jnp.abs, tree).reduce_shards(jnp.max), axis_name)
+    scales = _float16_scales(largest, workers)
+    return _total(tree.scale(scales), axis_name, dtype).scale(1 / scales / workers)
+
+
+def _float16_scales(largest: jax.Array, workers: int) -> jax.Array:
+    """Returns powers of two, which round nothing, that keep a sum over the workers below 2¹⁵."""
+    _, exponents = jnp.frexp(largest)
+    room = 15 - math.ceil(math.log2(workers))
+    # The bounds keep a scale, and its inverse over the number of workers, normal in float32.
+    exponents = jnp.clip(room - exponents, -126, 110 + room)
+    return lax.bitcast_convert_type((exponents + 127) << 23, np.float32)
+
+
+def _total(tree: Joined, axis_name: _axis.AxisName, dtype: jax.typing.DTypeLike) -> Joined:
+    """Returns the workers' sum in float32, from an all-reduce in `dtype` with no padding in it."""
+    tree = optax.tree.cast(tree, dtype)
+    small, pad = tree.arrangement.without_padding(tree.small)
+    small, large = _axis.total((small, tree.large), axis_name)
+    return optax.tree.cast(Joined(pad(small), large, tree.arrangement), jnp.float32)

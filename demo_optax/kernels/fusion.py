@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from demo_optax._base import _axis, _compat
 from demo_optax._base._types import Tree
 
 
@@ -18,6 +19,9 @@ def unfused(tree: Tree) -> Tree:
 
     XLA:CPU does not vectorise a loop that also joins or reshapes its inputs.
     """
+    # A barrier types all of its arrays alike, and each platform must give the same types.
+    axes = frozenset().union(*map(_compat.varying_axes, jax.tree.leaves(tree)))
+    tree = _axis.vary(tree, *sorted(axes))
     return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
 
 
@@ -35,12 +39,20 @@ def matmul_alone(a: jax.Array, b: jax.Array, precision: lax.Precision) -> jax.Ar
     return lax.platform_dependent(a, b, cuda=fenced, rocm=fenced, default=matmul)
 
 
-def after(reader: Tree, tree: Tree) -> Tree:
-    """`tree`, computed no sooner than `reader`, which has the same shapes.
+def once_computed(witness: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns x, computed no sooner than `witness`, against which it must broadcast.
 
-    If `reader` is the last to read the buffer that `tree` replaces, XLA then needs no copy of it.
+    If an array replaces one that others still read, XLA copies the old one, unless it can see that
+    they are done. So let the new one depend on a small result of theirs.
     """
-    return jax.tree.map(lambda first, x: jnp.where(first > jnp.inf, first, x), reader, tree)
+    return jnp.where(witness > jnp.inf, witness, x)
+
+
+def zeros_once_computed(witness: jax.Array, like: Tree) -> Tree:
+    """Returns zeros, each array of which is written on its own, no sooner than a scalar."""
+    leaves, structure = jax.tree.flatten(like)
+    zeros = aliases(once_computed(witness, jnp.zeros_like(witness)), len(leaves))
+    return jax.tree.unflatten(structure, map(jnp.full_like, leaves, zeros))
 
 
 def later(x: jax.Array, first: jax.Array | None) -> jax.Array:
@@ -52,15 +64,16 @@ def later(x: jax.Array, first: jax.Array | None) -> jax.Array:
     return jnp.where(witness > jnp.inf, jnp.zeros((), x.dtype), x)
 
 
-def cut(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
-    """Consecutive parts of the leading axis.
+def cut(x: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Array]:
+    """Returns consecutive parts of an axis.
 
     On a CPU the offsets are hidden from the compiler, so that parts of one size share a kernel.
     """
     starts = [0, *itertools.accumulate(sizes)][:-1]
 
     def static(x: jax.Array) -> list[jax.Array]:
-        return [lax.slice_in_dim(x, a, a + size) for a, size in zip(starts, sizes, strict=True)]
+        pairs = zip(starts, sizes, strict=True)
+        return [lax.slice_in_dim(x, start, start + size, axis=axis) for start, size in pairs]
 
     def dynamic(x: jax.Array) -> list[jax.Array]:
         x = lax.optimization_barrier(x)
@@ -68,7 +81,7 @@ def cut(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
         start, one = lax.optimization_barrier((np.uint32(0), np.uint32(1)))
         parts = []
         for size in sizes:
-            parts.append(lax.dynamic_slice_in_dim(x, start, size))
+            parts.append(lax.dynamic_slice_in_dim(x, start, size, axis))
             # XLA would fuse a constant offset into the kernel. It fuses no division with two users.
             start = lax.div(start + np.uint32(size), one)
         return parts
@@ -76,6 +89,25 @@ def cut(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     if len(set(sizes)) == len(sizes) or math.prod(x.shape) >= 2**31:
         return static(x)
     return lax.platform_dependent(x, cpu=dynamic, default=static)
+
+
+def aliases(x: jax.Array, count: int) -> list[jax.Array]:
+    """Returns `count` names for a small array, so that a GPU keeps its readers' kernels apart.
+
+    XLA:GPU merges kernels of one shape that read the same array, and then copies all but one of the
+    arrays that they update in place.
+    """
+    return lax.optimization_barrier([x] * count)
+
+
+def columns(x: jax.Array, positions: Sequence[int]) -> list[jax.Array]:
+    """Returns slices of length 1 of a small array's last axis, each for a kernel of its own.
+
+    A GPU's kernels read their columns from the array. A CPU's are handed them, so that those of one
+    shape are compiled once.
+    """
+    pairs = zip(aliases(x, len(positions)), positions, strict=True)
+    return unfused([lax.index_in_dim(alias, i, axis=-1) for alias, i in pairs])
 
 
 def one_matrix_at_a_time(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

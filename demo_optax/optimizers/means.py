@@ -2,10 +2,9 @@
 
 import optax
 
-from demo_optax._base import _axis, _trees
-from demo_optax.exchange import OneBit, OneBitErrors, _costs
+from demo_optax._base import _axis
+from demo_optax.exchange import OneBit, _costs
 from demo_optax.exchange._driver import compressed_mean
-from demo_optax.optimizers import _adam
 
 
 def dense_mean(axis_name: str | None) -> optax.GradientTransformation:
@@ -50,12 +49,4 @@ def onebit_mean(axis_name: str | None) -> optax.GradientTransformation:
         >>> import optax, demo_optax as dx
         >>> tx = optax.chain(dx.onebit_mean("dp"), optax.sgd(0.1, momentum=0.9))
     """
-    exchange = compressed_mean(OneBit(), axis_name)
-
-    def update(
-        updates: optax.Updates, state: OneBitErrors, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, OneBitErrors]:
-        mean, state = _adam.on_stacks(exchange.update, axis_name, updates, state)
-        return _trees.as_updates(mean, params, updates), state
-
-    return optax.GradientTransformation(exchange.init, update)
+    return compressed_mean(OneBit(), axis_name)

@@ -32,6 +32,7 @@ from tests.helpers import (
     restore_on_host,
     save,
 )
+from tests.release.states import FORMER_DEFAULTS
 
 KEPT = Path(__file__).parents[1] / "data" / "checkpoints" / "format1"
 
@@ -100,8 +101,8 @@ def test_a_state_of_another_model_is_refused(name):
 @pytest.mark.parametrize("name", list(CASES)[:6])
 def test_the_first_kept_checkpoint_opens_both_ways_and_goes_on(name):
     loop, history = standard_run(name)
-    if name == "zero_one_adam":  # It was saved with this bound.
-        loop = Loop(CASES[name](max_update=1.0), loop.mesh)
+    if name in FORMER_DEFAULTS:
+        loop = Loop(CASES[name](**FORMER_DEFAULTS[name]), loop.mesh)
         history = [None, *loop.run(*loop.start(PARAMS), GRADS)]
     raw = restore_on_host(KEPT)
     params, fresh = loop.start(raw[name]["params"])

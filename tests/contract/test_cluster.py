@@ -92,7 +92,9 @@ def test_metrics_are_scalars_and_send_only_scalars(name):
 @pytest.mark.long
 def test_sharded_workers(name, explicit):
     specs = {"b": P(), "w": P("fsdp")}
-    loop = Loop(CASES[name](), make_mesh(explicit, dp=WORKERS, fsdp=2), specs)
+    # LAMB's reference does not round its warm-up.
+    settings = {"warmup_dtype": "float32"} if name == "onebit_lamb" else {}
+    loop = Loop(CASES[name](**settings), make_mesh(explicit, dp=WORKERS, fsdp=2), specs)
     params, state = loop.start(PARAMS)
     history = loop.run(params, state, GRADS)
     assert loop.compiles == 1

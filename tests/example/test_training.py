@@ -21,7 +21,9 @@ def test_each_optimizer_learns_and_reports_its_bytes(optimizer, train, tmp_path)
     log = train(tmp_path, "--workers", 8, "--optimizer", optimizer, "--save-every", 30)
     assert log["validation"][-1]["loss"] < log["train_loss"][0] - 0.1
     dense = log["upload"].pop("dense AdamW")
-    assert max(log["upload"].values()) == pytest.approx(dense, rel=0.01)
+    # The 1-bit optimizers' dense steps travel in 16 bits.
+    largest = dense if optimizer == "adamw" else dense / 2
+    assert max(log["upload"].values()) == pytest.approx(largest, rel=0.01)
     assert optimizer == "adamw" or log["upload"]["onebit step"] < dense / 20
 
 

@@ -21,7 +21,7 @@ from demo_optax.exchange._signs import MatrixSigns
 from demo_optax.optimizers import _architecture
 from demo_optax.optimizers.demo import demo
 from demo_optax.optimizers.local_demo import local_demo
-from demo_optax.optimizers.onebit_adam import onebit_adam
+from demo_optax.optimizers.onebit.adam import onebit_adam
 from demo_optax.rounds.timing import Timing
 
 # The coefficients a step that send about a thousandth of the bytes, and the most that are advised.

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh
 
 from demo_optax._base import _checks, _notes, _trees
 from demo_optax._base._types import PyTree
-from demo_optax._compiler._branches import PASSING
+from demo_optax._compiler._branches import WARMUP_ONLY
 from demo_optax._layout import _shards, _specs
 from demo_optax.analysis.plan import _leaves, _memory
 from demo_optax.analysis.plan._collectives import Found, Reader
@@ -180,7 +180,7 @@ def _peak(distributor: Distributor, params: optax.Params, has_branches: bool) ->
 
 
 def _lasting(found: Sequence[Found]) -> list[Found]:
-    return [one for one in found if one.period != PASSING]
+    return [one for one in found if one.period != WARMUP_ONLY]
 
 
 def _break_even(at: Callable[[int], list[Found]], workers: int, dense_bytes: int) -> int | None:

@@ -10,10 +10,15 @@ from demo_optax import hooks
 from demo_optax._base import _trees
 from demo_optax._base._types import TreeOption
 from demo_optax._compiler import _branches
-from demo_optax._compiler._branches import PASSING, branch
-from demo_optax._layout._stacks import Stacked
-from demo_optax.exchange import OneBitErrors
-from demo_optax.optimizers import _adam, _finish
+from demo_optax._compiler._branches import WARMUP_ONLY, branch
+from demo_optax._layout._joined import Joined
+from demo_optax.exchange import OneBit, OneBitErrors, dense, onebit
+from demo_optax.optimizers import _finish
+from demo_optax.optimizers.onebit import _moments, _step
+from demo_optax.optimizers.onebit._moments import Adam, Variance
+from demo_optax.optimizers.onebit._step import Phase, State
+
+_EXCHANGE = OneBit()
 
 
 class ScaleByOneBitAdamState(NamedTuple):
@@ -22,13 +27,44 @@ class ScaleByOneBitAdamState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     phase: jax.Array
     mu: optax.Updates
-    variance: _adam.Variance
+    variance: Variance
     errors: OneBitErrors
 
 
 @hooks.metrics.register(ScaleByOneBitAdamState)
 def _metrics(state: ScaleByOneBitAdamState) -> dict[str, jax.Array]:
     return {"onebit/phase": state.phase}
+
+
+@branch("dense", WARMUP_ONLY)
+def _warmup_step(adam: Adam, state: State, grads: Joined) -> State:
+    """Updates both of Adam's moments with the workers' mean gradient."""
+    grads = dense.mean(grads, adam.axis_name, adam.warmup_dtype)
+    mu = adam.first_moment(state.mu, grads)
+    variance = adam.update_variance(state.variance, grads)
+    return state._replace(phase=Phase.DENSE.array, mu=mu, variance=variance)
+
+
+@branch("onebit")
+def _compression_step(adam: Adam, state: State, grads: Joined) -> State:
+    """Replaces the momentum by the 1-bit mean of the workers' own. The variance stays frozen."""
+    own_mu = adam.first_moment(state.mu, adam.without_spikes(grads, state.variance))
+    mu, errors = onebit.mean(own_mu, state.errors, adam.axis_name)
+    return state._replace(phase=Phase.ONEBIT.array, mu=mu, errors=errors)
+
+
+def _update(settings: tuple[Adam, int], state: State, grads: Joined) -> tuple[Joined, State]:
+    """Takes the step of the current phase, and returns m / (√v + ε) and the new state."""
+    adam, freeze_step = settings
+    state = state._replace(count=optax.safe_increment(state.count))
+    frozen = state.count > freeze_step
+    state = _branches.cond(
+        frozen,
+        lambda old: _compression_step(adam, old, grads),
+        lambda old: _warmup_step(adam, old, grads),
+        state,
+    )
+    return adam.direction(state.mu, state.variance, state.count, compressed=frozen), state
 
 
 def scale_by_onebit_adam(
@@ -41,11 +77,11 @@ def scale_by_onebit_adam(
     bias_correction: bool = True,
     max_update: jax.typing.ArrayLike | None = 1.0,
     clip_spikes: bool = True,
-    warmup_dtype: jax.typing.DTypeLike = "float32",
+    warmup_dtype: jax.typing.DTypeLike = "float16",
 ) -> optax.GradientTransformation:
     """Turns each worker's own gradient into 1-bit Adam's direction, `m / (√v + ε)`.
 
-    Steps 1 to `freeze_step` are Adam on the exact mean gradient. After that v stays as it is, and
+    Steps 1 to `freeze_step` are Adam on the mean gradient. After that v stays as it is, and
     `m ← exchange(b1·m + (1 − b1)·g)` travels as signs, with one scale for each tensor.
 
     Args:
@@ -58,8 +94,10 @@ def scale_by_onebit_adam(
         max_update: A bound on each entry of the direction in compressed steps, or None.
         clip_spikes: Whether each entry of a gradient is clipped at about three times its tensor's
             usual norm in compressed steps. A frozen variance cannot absorb a larger one.
-        warmup_dtype: What the dense steps send. bfloat16 halves their bytes on a GPU or TPU. A CPU
-            widens it on the way, so use float16 there, which turns what is below 6e-8 into 0.
+        warmup_dtype: What the dense steps send: float16, bfloat16 or float32. float16 is scaled
+            for each tensor in each step, so it cannot overflow, and it keeps entries down to about
+            10⁻¹⁰ of the tensor's largest. bfloat16 is coarser, and a CPU sends it as float32. With
+            one worker nothing is rounded.
 
     Returns:
         An `optax.GradientTransformation`.
@@ -67,36 +105,25 @@ def scale_by_onebit_adam(
     References:
         Tang et al., 1-bit Adam, https://arxiv.org/abs/2102.02888
     """
-    _adam.check_freeze_step("freeze_step", freeze_step)
-    rule = _adam.Rule(
-        b1, b2, eps, bias_correction, max_update, clip_spikes, axis_name, warmup_dtype
-    )
+    _moments.check_freeze_step("freeze_step", freeze_step)
+    adam = Adam(axis_name, b1, b2, eps, bias_correction, max_update, clip_spikes, warmup_dtype)
+    adam.check()
 
     def init(params: optax.Params) -> ScaleByOneBitAdamState:
-        return ScaleByOneBitAdamState(**rule.init(params))
-
-    @branch("dense", PASSING)
-    def warm_up(grads: Stacked, state: ScaleByOneBitAdamState) -> ScaleByOneBitAdamState:
-        return rule.adam_step(rule.dense_mean(grads), state)
-
-    @branch("onebit")
-    def compressed(grads: Stacked, state: ScaleByOneBitAdamState) -> ScaleByOneBitAdamState:
-        own_mu = rule.momentum(state.mu, rule.without_spikes(grads, state.variance))
-        mu, errors = rule.onebit_mean(own_mu, state.errors)
-        return state._replace(phase=jnp.int32(_adam.ONEBIT), mu=mu, errors=errors)
-
-    def step(
-        grads: Stacked, state: ScaleByOneBitAdamState
-    ) -> tuple[Stacked, ScaleByOneBitAdamState]:
-        state = state._replace(count=optax.safe_increment(state.count))
-        frozen = state.count > freeze_step
-        state = _branches.cond(frozen, compressed, warm_up, grads, state)
-        return rule.direction(state.mu, state.variance, state.count, frozen), state
+        return ScaleByOneBitAdamState(
+            errors=_step.init_errors(params, _EXCHANGE, axis_name),
+            count=jnp.zeros((), jnp.int32),
+            phase=Phase.DENSE.array,
+            mu=_moments.zeros_like(params),
+            variance=_moments.init_variance(params),
+        )
 
     def update(
         updates: optax.Updates, state: ScaleByOneBitAdamState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, ScaleByOneBitAdamState]:
-        direction, state = _adam.on_stacks(step, axis_name, updates, state)
+        direction, state = _step.run(
+            _update, (adam, freeze_step), state, updates, exchange=_EXCHANGE, axis_name=axis_name
+        )
         return _trees.as_updates(direction, params, updates), state
 
     return optax.GradientTransformation(init, update)
@@ -115,14 +142,14 @@ def onebit_adam(
     bias_correction: bool = True,
     max_update: jax.typing.ArrayLike | None = 1.0,
     clip_spikes: bool = True,
-    warmup_dtype: jax.typing.DTypeLike = "float32",
+    warmup_dtype: jax.typing.DTypeLike = "float16",
 ) -> optax.GradientTransformationExtraArgs:
-    """The 1-bit Adam optimizer, which equals `optax.adamw` until `freeze_step`.
+    """The 1-bit Adam optimizer, which is `optax.adamw` until `freeze_step`.
 
     The arguments not listed here are those of `scale_by_onebit_adam`.
 
     Args:
-        learning_rate: The rate, or a schedule for it.
+        learning_rate: The learning rate, or a schedule for it.
         weight_decay: The decoupled weight decay, or a schedule for it.
         weight_decay_mask: A tree of booleans, or a function from the parameters to one, that
             says which leaves decay.

@@ -1,20 +1,16 @@
 """Going on from a dense run under a 1-bit optimizer, with no second warm-up."""
 
-import functools
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import optax
 
 from demo_optax._base import _trees
 from demo_optax._base._types import PyTree
-from demo_optax._layout import _shards, _stacks
-from demo_optax.optimizers import _adam, onebit_lamb
-from demo_optax.optimizers.onebit_adam import ScaleByOneBitAdamState
-from demo_optax.optimizers.zero_one_adam import ZeroOneAdamState
+from demo_optax.optimizers.onebit import _moments, lamb
+from demo_optax.optimizers.onebit.adam import ScaleByOneBitAdamState
+from demo_optax.optimizers.onebit.zero_one import ZeroOneAdamState
 
-_FAMILY = (ScaleByOneBitAdamState, onebit_lamb.OneBitLambState, ZeroOneAdamState)
+_FAMILY = (ScaleByOneBitAdamState, lamb.OneBitLambState, ZeroOneAdamState)
 
 
 def from_adam(old_state: optax.OptState, fresh_state: optax.OptState) -> optax.OptState:
@@ -73,13 +69,13 @@ def from_adam(old_state: optax.OptState, fresh_state: optax.OptState) -> optax.O
     def fill(state: optax.OptState) -> optax.OptState:
         mu = moments("mu", state.mu)
         nu = moments("nu", state.variance.nu)
-        typical = _placed_like(_per_leaf(_adam.typical, nu), state.variance.typical)
+        typical = _placed_like(_typical_variances(nu), state.variance.typical)
         state = state._replace(mu=mu, variance=state.variance._replace(nu=nu, typical=typical))
-        if not isinstance(state, onebit_lamb.OneBitLambState):
+        if not isinstance(state, lamb.OneBitLambState):
             return state
         layers = state.layers._replace(
-            average_count=jnp.full(typical.shape, onebit_lamb.NOT_MEASURED),
-            momentum_scale=_per_leaf(onebit_lamb.momentum_scales, mu),
+            average_count=jnp.full(typical.shape, lamb.NOT_MEASURED),
+            momentum_scale=_momentum_scales(mu),
         )
         layers = jax.tree.map(_placed_like, layers, state.layers)
         return state._replace(layers=layers, fresh_nu=moments("nu", state.fresh_nu))
@@ -96,12 +92,22 @@ def _in_family(node: object) -> bool:
     return isinstance(node, _FAMILY)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _per_leaf(statistic: Callable[[_stacks.Stacked], jax.Array], tree: PyTree) -> jax.Array:
-    return statistic(_stacks.stack(tree, _shards.layout(tree, None)))
+def _leaf_means(tree: PyTree) -> jax.Array:
+    """Returns a vector with the mean of each leaf, which is zero for an empty one."""
+    return jnp.stack([jnp.sum(leaf) / float(max(leaf.size, 1)) for leaf in jax.tree.leaves(tree)])
+
+
+@jax.jit
+def _typical_variances(nu: optax.Updates) -> jax.Array:
+    return _moments.typical_variances(_leaf_means(nu))
+
+
+@jax.jit
+def _momentum_scales(mu: optax.Updates) -> jax.Array:
+    return lamb.momentum_scales(_leaf_means(jax.tree.map(jnp.square, mu)))
 
 
 def _placed_like(value: jax.Array, like: jax.Array) -> jax.Array:
-    """A copy, since a step may donate its state."""
+    """Returns a copy with the dtype, shape and sharding of `like`. A step may donate it."""
     value = jnp.broadcast_to(value.astype(like.dtype), like.shape)
     return jax.device_put(value, getattr(like, "sharding", None), may_alias=False)

@@ -1,0 +1,173 @@
+"""Signs as bits: each block of 32 consecutive entries becomes one uint32 word.
+
+The first entry of a block is the word's lowest bit. A bit is set if its entry is at least zero.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from demo_optax.kernels import fusion
+
+BLOCK = 32
+
+# A sum of this many rows or fewer is written out, so that it fuses with the code that reads it.
+_MOST_UNROLLED_ROWS = 8
+
+
+def word_count(bits: int) -> int:
+    """Returns the number of words that hold this many bits."""
+    return -(-bits // BLOCK)
+
+
+def fit(array: jax.Array, length: int) -> jax.Array:
+    """Drops entries, or adds zeros, at the end of the last axis."""
+    if array.shape[-1] >= length:
+        return lax.slice_in_dim(array, 0, length, axis=-1)
+    padding = [(0, 0, 0)] * (array.ndim - 1) + [(0, length - array.shape[-1], 0)]
+    return lax.pad(array, np.zeros((), array.dtype), padding)
+
+
+def _lanes(shape: tuple[int, ...]) -> jax.Array:
+    """Returns the index along the last axis."""
+    return lax.broadcasted_iota(np.uint32, shape, len(shape) - 1)
+
+
+def _bits(flags: jax.Array) -> jax.Array:
+    """Returns each boolean of a [..., 32] array at its place in a word."""
+    return lax.shift_left(lax.convert_element_type(flags, np.uint32), _lanes(flags.shape))
+
+
+def pack(flags: jax.Array) -> jax.Array:
+    """Returns a word for each block of a [..., 32] array of booleans."""
+    return lax.reduce_or(_bits(flags), [flags.ndim - 1])
+
+
+def unpack(words: jax.Array) -> jax.Array:
+    """Undoes `pack`."""
+    shape = (*words.shape, BLOCK)
+    return (lax.broadcast_in_dim(words, shape, range(words.ndim)) >> _lanes(shape)) & 1 == 1
+
+
+@jax.jit
+def pack_with_squares(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the signs of each block of a [..., 32] array, and the sum of its squares."""
+    return lax.platform_dependent(blocks, cuda=_reduce_as_complex, default=_reduce_as_pair)
+
+
+def _reduce_as_pair(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Computes `pack_with_squares` in one reduction of two arrays."""
+
+    def combine(a: tuple[jax.Array, ...], b: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return lax.bitwise_or(a[0], b[0]), lax.add(a[1], b[1])
+
+    operands = (_bits(blocks >= 0), lax.square(blocks))
+    return lax.reduce(operands, (np.uint32(0), np.float32(0)), combine, [blocks.ndim - 1])
+
+
+def _reduce_as_complex(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Computes `pack_with_squares` in one reduction of one array.
+
+    XLA:GPU believes that a reduction of two arrays reads their source twice, and so does not fuse
+    it with the code that writes that source. Here the sum is a real part, and the word has the
+    place of an imaginary part, on which no floating point operation is done.
+    """
+
+    def joined(squares: jax.Array, words: jax.Array) -> jax.Array:
+        return lax.complex(squares, lax.bitcast_convert_type(words, np.float32))
+
+    def words(pairs: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(lax.imag(pairs), np.uint32)
+
+    def combine(a: jax.Array, b: jax.Array) -> jax.Array:
+        return joined(lax.real(a) + lax.real(b), words(a) | words(b))
+
+    # This changes nothing, but keeps XLA from giving each part a reshape of its own.
+    lanes = _lanes(blocks.shape)
+    blocks = lax.bitcast_convert_type(
+        lax.bitcast_convert_type(blocks, np.uint32) ^ lanes ^ lanes, np.float32
+    )
+    pairs = joined(lax.square(blocks), _bits(blocks >= 0))
+    pairs = lax.reduce(pairs, np.complex64(0), combine, [blocks.ndim - 1])
+    return words(pairs), lax.real(pairs)
+
+
+def is_at_or_after(entry: int, shape: tuple[int, ...]) -> jax.Array:
+    """Returns which entries of [1, blocks, 32] are not before this one, which may exceed 2³²."""
+    block, lane = map(np.uint32, divmod(entry, BLOCK))
+    blocks = lax.broadcasted_iota(np.uint32, shape, 1)
+    if not lane:
+        return blocks >= block
+    return (blocks > block) | ((blocks == block) & (_lanes(shape) >= lane))
+
+
+def with_scale(flags: jax.Array, scale: jax.Array) -> jax.Array:
+    """Returns ±scale, which must broadcast against the flags."""
+    return jnp.where(flags, scale, -scale)
+
+
+@jax.jit
+def decode(words: jax.Array, scales: jax.Array) -> jax.Array:
+    """Returns ±scale as [rows, blocks, 32], from words and scales that broadcast against them."""
+    return with_scale(unpack(words), scales[..., None])
+
+
+@jax.jit
+def decode_mean(words: jax.Array, scales: jax.Array) -> jax.Array:
+    """Returns the mean over the rows of `decode`, as [1, blocks, 32]."""
+    rows = len(words)
+    values = decode(words, scales)
+    if rows > _MOST_UNROLLED_ROWS:
+        return values.mean(axis=0, keepdims=True)
+    return functools.reduce(lax.add, lax.split(values, [1] * rows)) / rows
+
+
+class Span(NamedTuple):
+    """The `length` bits from bit `start` on, in each row of words."""
+
+    words: jax.Array
+    start: int
+    length: int
+
+
+def concatenate(spans: Sequence[Span]) -> jax.Array:
+    """Returns the spans' bits end to end, as [rows, words]. The last word's rest is arbitrary."""
+    spans = [span for span in spans if span.length] or spans[:1]
+    covering = []
+    for words, start, length in spans:
+        covering.append(lax.slice_in_dim(words, start // BLOCK, word_count(start + length), axis=1))
+    ends = [span.start for span in spans] + [span.length for span in spans[:-1]]
+    if all(end % BLOCK == 0 for end in ends):
+        return lax.concatenate(covering, 1)
+
+    rows = len(covering[0])
+    parts = []
+    for words, (_, start, length) in zip(covering, spans, strict=True):
+        first = start % BLOCK
+        parts.append(fusion.unfused(unpack(words)).reshape(rows, -1)[:, first : first + length])
+    parts.append(jnp.zeros((rows, -sum(span.length for span in spans) % BLOCK), bool))
+    flags = fusion.unfused(lax.concatenate(fusion.unfused(parts), 1))
+    return pack(flags.reshape(rows, -1, BLOCK))
+
+
+def to_rows(words: jax.Array, rows: int, length: int) -> jax.Array:
+    """Cuts one row of words into rows of `length` bits. Bits that it lacks are zeros."""
+    count = word_count(length)
+    if rows == 1 or length % BLOCK == 0:
+        return fit(words, rows * count).reshape(rows, count)
+    flags = fit(fusion.unfused(unpack(words)).ravel(), rows * length).reshape(rows, length)
+    return pack(fusion.unfused(fit(flags, count * BLOCK)).reshape(rows, count, BLOCK))
+
+
+def from_rows(words: jax.Array, length: int) -> jax.Array:
+    """Undoes `to_rows`."""
+    if length % BLOCK == 0:
+        return words.reshape(1, words.size)
+    flags = fusion.unfused(unpack(words)).reshape(len(words), -1)[:, :length].ravel()
+    flags = fusion.unfused(fit(flags, flags.size + -flags.size % BLOCK))
+    return pack(flags.reshape(1, -1, BLOCK))

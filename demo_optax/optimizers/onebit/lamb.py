@@ -1,0 +1,307 @@
+"""1-bit LAMB: LAMB for a warm-up, then frozen trust ratios that a fresh variance adjusts."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from demo_optax import hooks
+from demo_optax._base import _checks, _trees
+from demo_optax._base._types import Scalar, TreeOption
+from demo_optax._compiler import _branches
+from demo_optax._compiler._branches import WARMUP_ONLY, branch, only_if
+from demo_optax._layout._joined import Joined
+from demo_optax.exchange import OneBit, OneBitErrors, dense, onebit
+from demo_optax.kernels import fusion
+from demo_optax.optimizers import _finish
+from demo_optax.optimizers.onebit import _moments, _step
+from demo_optax.optimizers.onebit._moments import Adam, Variance
+from demo_optax.optimizers.onebit._step import Phase, State
+
+# All tensors share one exchange, as in the paper.
+_EXCHANGE = OneBit(fused=True)
+
+# An `average_count` that has the next step measure the trust ratios, frozen or not.
+NOT_MEASURED = -1
+
+
+class LayerState(NamedTuple):
+    """Vectors with one entry for each leaf.
+
+    Attributes:
+        coefficient: What multiplied the learning rate in the last step.
+        average: The moving average of the warm-up's coefficients.
+        average_count: How many coefficients went into that average.
+        factor: The adjustment of the average in compressed steps.
+        momentum_scale: What brings the momenta to a common size for their shared exchange.
+    """
+
+    coefficient: jax.Array
+    average: jax.Array
+    average_count: jax.Array
+    factor: jax.Array
+    momentum_scale: jax.Array
+
+
+class OneBitLambState(NamedTuple):
+    """State of `onebit_lamb`. Only `errors` differs between workers."""
+
+    count: jax.Array  # type: ignore[assignment]
+    phase: jax.Array
+    mu: optax.Updates
+    variance: Variance
+    fresh_nu: optax.Updates
+    layers: LayerState
+    errors: OneBitErrors
+
+
+@hooks.metrics.register(OneBitLambState)
+def _metrics(state: OneBitLambState) -> dict[str, jax.Array]:
+    names = ["/".join(_trees.param_name(path)) for path, _ in jax.tree.leaves_with_path(state.mu)]
+    coefficients = state.layers.coefficient
+    by_leaf = {f"lamb/coefficient/{name}": coefficients[..., i] for i, name in enumerate(names)}
+    return {"onebit/phase": state.phase} | by_leaf
+
+
+class _Settings(NamedTuple):
+    """The arguments of `onebit_lamb`, with the schedules at their values for this step.
+
+    Attributes:
+        weight_decay: A strength for each leaf, or None if it is zero throughout the run.
+    """
+
+    adam: Adam
+    learning_rate: jax.Array
+    weight_decay: jax.Array | None
+    freeze_step: int
+    min_coeff: Scalar
+    max_coeff: Scalar
+    coeff_beta: Scalar
+    factor_min: Scalar
+    factor_max: Scalar
+    factor_threshold: Scalar
+
+
+def _norms(tree: Joined) -> jax.Array:
+    """Returns a vector with the norm of each leaf."""
+    return jnp.sqrt(jax.tree.map(jnp.square, tree).sums())
+
+
+def _ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+    """Returns the quotient, or 1 where the denominator is zero."""
+    return jnp.where(denominator > 0, numerator / jnp.where(denominator > 0, denominator, 1), 1)
+
+
+def momentum_scales(mean_squares: jax.Array) -> jax.Array:
+    """Returns what brings each leaf's momentum to the leaves' mean size."""
+    sizes = jnp.sqrt(mean_squares)
+    return _ratio(_moments.mean_of_positive(sizes), sizes)
+
+
+def _directions(lamb: _Settings, state: State, params: Joined) -> tuple[Joined, Joined]:
+    """Returns Adam's direction m / (√v + ε), and u, which is that plus the weight decay."""
+    frozen = state.count > lamb.freeze_step
+    direction = lamb.adam.direction(state.mu, state.variance, state.count, compressed=frozen)
+    if lamb.weight_decay is None:
+        return direction, direction
+    return direction, optax.tree.add(direction, params.scale(lamb.weight_decay))
+
+
+@branch("dense", WARMUP_ONLY)
+def _warmup_step(lamb: _Settings, state: State, grads: Joined) -> State:
+    """Updates the moments with the workers' mean gradient. Both variances are still the same."""
+    adam = lamb.adam
+    grads = dense.mean(grads, adam.axis_name, adam.warmup_dtype)
+    return state._replace(
+        phase=Phase.DENSE.array,
+        mu=adam.first_moment(state.mu, grads),
+        variance=adam.update_variance(state.variance, grads),
+        fresh_nu=adam.second_moment(state.fresh_nu, grads),
+    )
+
+
+@branch("dense", WARMUP_ONLY)
+def _measure_trust_ratios(lamb: _Settings, state: State, params: Joined) -> LayerState:
+    """Returns LAMB's clipped coefficients ‖x‖ / ‖u‖, and what compressed steps keep of them."""
+    layers = state.layers
+    _, update = _directions(lamb, state, params)
+    param_norms = _norms(params)
+    update_norms = _norms(update)
+    defined = (param_norms > 0) & (update_norms > 0)
+    trust = jnp.clip(_ratio(param_norms, update_norms), lamb.min_coeff, lamb.max_coeff)
+    average = lamb.coeff_beta * layers.average + (1 - lamb.coeff_beta) * trust
+    return layers._replace(
+        coefficient=jnp.where(defined, trust, 1),
+        average=jnp.where(defined, average, layers.average),
+        average_count=jnp.maximum(layers.average_count, 0) + defined.astype(jnp.int32),
+        momentum_scale=momentum_scales(jax.tree.map(jnp.square, state.mu).means()),
+    )
+
+
+@branch("onebit")
+def _compression_step(lamb: _Settings, state: State, grads: Joined, params: Joined) -> State:
+    """Exchanges the momenta at one bit, and updates the fresh variance and the factors."""
+    adam = lamb.adam
+    scales = state.layers.momentum_scale
+    own_mu = adam.first_moment(state.mu, adam.without_spikes(grads, state.variance))
+    scaled_mu, errors = onebit.mean(own_mu.scale(scales), state.errors, adam.axis_name)
+    mu = scaled_mu.scale(1 / scales)
+
+    # The mean gradient that would have led from the old momentum to the new one.
+    gain = 1 / (1 - adam.b1)
+    implied_grads = jax.tree.map(lambda new, old: (new - adam.b1 * old) * gain, mu, state.mu)
+    fresh_nu = fusion.unfused(adam.second_moment(state.fresh_nu, implied_grads))
+    state = state._replace(phase=Phase.ONEBIT.array, mu=mu, fresh_nu=fresh_nu, errors=errors)
+    factor = _next_factors(lamb, state, params)
+    mu = scaled_mu.scale(fusion.once_computed(factor, 1 / scales))
+    return state._replace(mu=mu, layers=state.layers._replace(factor=factor))
+
+
+def _next_factors(lamb: _Settings, state: State, params: Joined) -> jax.Array:
+    """Returns each leaf's largest ratio of the frozen variance's root to the fresh one's."""
+    frozen_root = lamb.adam.root(state.variance.nu, state.variance.count)
+    fresh_root = lamb.adam.root(state.fresh_nu, state.count)
+    factor = optax.tree.div(frozen_root, fresh_root).maxima()
+    if lamb.weight_decay is not None:
+        # The part of the step that is weight decay needs no adjustment.
+        direction, update = _directions(lamb, state, params)
+        adam_share = jnp.minimum(1, _ratio(_norms(direction), _norms(update)))
+        factor = adam_share * factor + (1 - adam_share)
+    factor = jnp.clip(factor, lamb.factor_min, lamb.factor_max)
+    last = state.layers.factor
+    change = jnp.where(_is_measured(state.layers), lamb.factor_threshold * last, 0)
+    return jnp.clip(factor, last - change, last + change)
+
+
+@branch("onebit")
+def _adjust_trust_ratios(lamb: _Settings, layers: LayerState) -> LayerState:
+    """Returns the coefficients of a compressed step: the warm-up's average times the factor."""
+    average = _ratio(layers.average, lamb.adam.correction(lamb.coeff_beta, layers.average_count))
+    average = jnp.where(layers.average_count > 0, average, 1)
+    return layers._replace(coefficient=average * layers.factor)
+
+
+def _is_measured(layers: LayerState) -> jax.Array:
+    """Returns False in the first step after `from_adam`, which has no trust ratios to adjust."""
+    return jnp.all(layers.average_count != NOT_MEASURED)
+
+
+def _update(lamb: _Settings, state: State, grads: Joined, params: Joined) -> tuple[Joined, State]:
+    """Takes the step of the current phase, and returns −η·c·u and the new state."""
+    state = state._replace(count=optax.safe_increment(state.count))
+    frozen = state.count > lamb.freeze_step
+    state = only_if(~frozen, lambda old: _warmup_step(lamb, old, grads), state)
+    state = only_if(frozen, lambda old: _compression_step(lamb, old, grads, params), state)
+    layers = _branches.cond(
+        frozen & _is_measured(state.layers),
+        lambda: _adjust_trust_ratios(lamb, state.layers),
+        lambda: _measure_trust_ratios(lamb, state, params),
+    )
+    _, update = _directions(lamb, state, params)
+    return update.scale(-lamb.learning_rate * layers.coefficient), state._replace(layers=layers)
+
+
+def onebit_lamb(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    freeze_step: int,
+    axis_name: str | None = None,
+    b1: jax.typing.ArrayLike = 0.9,
+    b2: jax.typing.ArrayLike = 0.999,
+    eps: jax.typing.ArrayLike = 1e-8,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    weight_decay_mask: TreeOption = None,
+    bias_correction: bool = True,
+    max_update: jax.typing.ArrayLike | None = 1.0,
+    clip_spikes: bool = True,
+    min_coeff: jax.typing.ArrayLike = 0.01,
+    max_coeff: jax.typing.ArrayLike = 10.0,
+    coeff_beta: jax.typing.ArrayLike = 0.9,
+    factor_min: jax.typing.ArrayLike = 0.5,
+    factor_max: jax.typing.ArrayLike = 4.0,
+    factor_threshold: jax.typing.ArrayLike = 0.1,
+    warmup_dtype: jax.typing.DTypeLike = "float16",
+) -> optax.GradientTransformationExtraArgs:
+    """The 1-bit LAMB optimizer, which is `optax.lamb` with clipped ratios until `freeze_step`.
+
+    After that the momentum travels as signs, and each tensor's coefficient is its warm-up average
+    times a factor: the largest ratio of the frozen variance's root to that of a fresh variance,
+    which is rebuilt from the exchanged momenta. All workers get the same coefficients.
+
+    The arguments not listed here are those of `onebit_adam`.
+
+    Args:
+        min_coeff: The smallest trust ratio in the warm-up.
+        max_coeff: The largest trust ratio in the warm-up.
+        coeff_beta: The decay of the trust ratio's moving average.
+        factor_min: The smallest factor.
+        factor_max: The largest factor.
+        factor_threshold: The largest relative change of the factor in one step.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, demo_optax as dx
+        >>> params = jnp.array([2.0, -2.0])
+        >>> tx = dx.onebit_lamb(0.25, freeze_step=100)
+        >>> updates, state = tx.update(2 * params, tx.init(params), params)
+        >>> [round(x, 3) for x in optax.apply_updates(params, updates).tolist()]
+        [1.5, -1.5]
+
+    References:
+        Li et al., 1-bit LAMB, https://arxiv.org/abs/2104.06069
+    """
+    _checks.rate("learning_rate", learning_rate)
+    _checks.rate("weight_decay", weight_decay)
+    _moments.check_freeze_step("freeze_step", freeze_step)
+    _checks.bounds("min_coeff", min_coeff, "max_coeff", max_coeff)
+    _checks.bounds("factor_min", factor_min, "factor_max", factor_max)
+    _checks.number("coeff_beta", coeff_beta, 0, 1)
+    _checks.number("factor_threshold", factor_threshold, 0, 1, "[]")
+    adam = Adam(axis_name, b1, b2, eps, bias_correction, max_update, clip_spikes, warmup_dtype)
+    adam.check()
+
+    def init(params: optax.Params) -> OneBitLambState:
+        def full(value: float, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
+            return jnp.full(len(jax.tree.leaves(params)), value, dtype)
+
+        return OneBitLambState(
+            errors=_step.init_errors(params, _EXCHANGE, axis_name),
+            count=jnp.zeros((), jnp.int32),
+            phase=Phase.DENSE.array,
+            mu=_moments.zeros_like(params),
+            variance=_moments.init_variance(params),
+            fresh_nu=_moments.zeros_like(params),
+            layers=LayerState(full(1), full(0), full(0, jnp.int32), full(1), full(1)),
+        )
+
+    def decay_strengths(params: optax.Params, count: jax.Array) -> jax.Array | None:
+        if isinstance(weight_decay, int | float) and weight_decay == 0:
+            return None
+        decays = jnp.array(_finish.decaying(params, weight_decay_mask))
+        return jnp.where(decays, _finish.current(weight_decay, count), 0)
+
+    def update(
+        updates: optax.Updates, state: OneBitLambState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, OneBitLambState]:
+        _checks.has_params("onebit_lamb", params)
+        settings = _Settings(
+            adam=adam,
+            learning_rate=_finish.current(learning_rate, state.count),
+            weight_decay=decay_strengths(params, state.count),
+            freeze_step=freeze_step,
+            min_coeff=min_coeff,
+            max_coeff=max_coeff,
+            coeff_beta=coeff_beta,
+            factor_min=factor_min,
+            factor_max=factor_max,
+            factor_threshold=factor_threshold,
+        )
+        updates, state = _step.run(
+            _update, settings, state, updates, params, exchange=_EXCHANGE, axis_name=axis_name
+        )
+        return _trees.as_updates(updates, params), state
+
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))

@@ -1,0 +1,293 @@
+"""0/1 Adam: ever rarer variance refreshes, then local steps between 1-bit exchanges."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from demo_optax import hooks
+from demo_optax._base import _checks, _trees
+from demo_optax._base._types import TreeOption
+from demo_optax._compiler import _branches, _final
+from demo_optax._compiler._branches import WARMUP_ONLY, branch
+from demo_optax._layout._joined import Joined
+from demo_optax.exchange import OneBit, OneBitErrors, dense, onebit
+from demo_optax.kernels import fusion
+from demo_optax.optimizers import _finish
+from demo_optax.optimizers.onebit import _moments, _step
+from demo_optax.optimizers.onebit._moments import Adam, Variance
+from demo_optax.optimizers.onebit._step import Phase, State
+
+_EXCHANGE = OneBit()
+
+
+class Interval(NamedTuple):
+    """A number of steps that doubles after it has been used often enough."""
+
+    steps: jax.Array
+    uses: jax.Array
+
+    def use(self, patience: int, longest: int = 2**29) -> "Interval":
+        """Counts one use, and doubles the steps, up to `longest`, if that makes `patience`."""
+        doubles = self.uses + 1 >= patience
+        steps = jnp.minimum(jnp.where(doubles, 2 * self.steps, self.steps), longest)
+        return Interval(steps.astype(jnp.int32), jnp.where(doubles, 0, self.uses + 1))
+
+
+class ZeroOneAdamState(NamedTuple):
+    """State of `zero_one_adam`.
+
+    Attributes:
+        count: The number of updates so far.
+        phase: The kind of communication in the last step.
+        mu: The shared momentum, as of the last exchange.
+        variance: The shared variance.
+        offset: How far this worker has moved from the parameters since the last exchange.
+        mu_offset: How far its momentum has moved from `mu`.
+        rate_sum: The sum of the learning rates since the last exchange.
+        variance_interval: The steps between variance refreshes.
+        exchange_interval: The steps between exchanges.
+        errors: This worker's compression errors.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    phase: jax.Array
+    mu: optax.Updates
+    variance: Variance
+    offset: optax.Updates
+    mu_offset: optax.Updates
+    rate_sum: jax.Array
+    variance_interval: Interval
+    exchange_interval: Interval
+    errors: OneBitErrors
+
+
+@hooks.offset.register(ZeroOneAdamState)
+def _offset(state: ZeroOneAdamState) -> optax.Updates:
+    return state.offset
+
+
+@hooks.metrics.register(ZeroOneAdamState)
+def _metrics(state: ZeroOneAdamState) -> dict[str, jax.Array]:
+    """Returns the phase, the two intervals, and how far the workers have moved apart."""
+    drift = _trees.squared_norm(state.offset) / state.errors.position.size
+    return {
+        "onebit/phase": state.phase,
+        "zero_one/exchange_interval": state.exchange_interval.steps,
+        "zero_one/variance_interval": state.variance_interval.steps,
+        "zero_one/local_drift": jnp.sqrt(drift),
+    }
+
+
+class _Settings(NamedTuple):
+    """The arguments of `zero_one_adam`, with the learning rate at its value for this step."""
+
+    adam: Adam
+    learning_rate: jax.Array
+    var_freeze_step: int
+    var_update_scaler: int
+    local_step_scaler: int
+    local_step_clipper: int
+
+
+@branch("dense", WARMUP_ONLY)
+def _refresh_variance(settings: _Settings, state: State, grads: Joined) -> State:
+    """Updates both of Adam's moments with the workers' mean gradient."""
+    adam = settings.adam
+    grads = dense.mean(grads, adam.axis_name, adam.warmup_dtype)
+    return state._replace(
+        phase=Phase.DENSE.array,
+        mu=adam.first_moment(state.mu, grads),
+        variance=adam.update_variance(state.variance, grads),
+        variance_interval=state.variance_interval.use(settings.var_update_scaler),
+    )
+
+
+@branch("onebit", WARMUP_ONLY)
+def _exchange_gradients(settings: _Settings, state: State, grads: Joined) -> State:
+    """Updates the momentum with the 1-bit mean of the gradients. The variance stays as it is."""
+    adam = settings.adam
+    grads = adam.without_spikes(grads, state.variance)
+    grads, errors = onebit.mean(grads, state.errors, adam.axis_name)
+    mu = adam.first_moment(state.mu, grads)
+    return state._replace(phase=Phase.ONEBIT.array, mu=mu, errors=errors)
+
+
+@branch("onebit", WARMUP_ONLY)
+def _drop_errors(settings: _Settings, state: State, grads: Joined) -> State:
+    """Drops the gradients' errors before the second phase, which exchanges something else."""
+    return state._replace(errors=state.errors.zeroed())
+
+
+def _next_mu_offset(adam: Adam, state: State, grads: Joined) -> Joined:
+    """Returns how far this worker's momentum is from the shared one, with this gradient in it."""
+    own_mu = optax.tree.add(state.mu, state.mu_offset)
+    own_mu = adam.first_moment(own_mu, adam.without_spikes(grads, state.variance))
+    return optax.tree.sub(own_mu, state.mu)
+
+
+def _move_locally(settings: _Settings, state: State, mu_offset: Joined) -> State:
+    """Takes a step of Adam with this worker's own momentum, which only its offsets record."""
+    adam = settings.adam
+    own_mu = optax.tree.add(state.mu, mu_offset)
+    direction = adam.direction(own_mu, state.variance, state.count, compressed=True)
+    interval = state.exchange_interval.use(settings.local_step_scaler, settings.local_step_clipper)
+    return state._replace(
+        offset=optax.tree.add_scale(state.offset, -settings.learning_rate, direction),
+        mu_offset=mu_offset,
+        rate_sum=state.rate_sum + settings.learning_rate,
+        exchange_interval=interval,
+    )
+
+
+@branch("local")
+def _local_step(settings: _Settings, state: State, grads: Joined) -> State:
+    """Moves this worker, and sends nothing."""
+    # A CPU can then update both offsets in place, one after the other.
+    mu_offset = fusion.unfused(_next_mu_offset(settings.adam, state, grads))
+    return _move_locally(settings, state, mu_offset)._replace(phase=Phase.LOCAL.array)
+
+
+def _sync_step(settings: _Settings, state: State, grads: Joined) -> State:
+    """Moves this worker, and replaces all workers' progress by its 1-bit mean."""
+    adam = settings.adam
+    state = _move_locally(settings, state, _next_mu_offset(adam, state, grads))
+    # The paper's u: the sum of the local momenta, each times its rate, with the sign of a step.
+    progress = optax.tree.mul(state.offset, adam.safe_root(state.variance))
+    progress, errors = onebit.mean(progress, state.errors, adam.axis_name)
+    # The momentum that makes the mean progress in one step, at the sum of the learning rates.
+    mu = optax.tree.scale(-adam.correction(adam.b1, state.count) / state.rate_sum, progress)
+    offset, mu_offset = fusion.zeros_once_computed(
+        errors.worker_scales.sum(), like=(state.offset, state.mu_offset)
+    )
+    return state._replace(
+        phase=Phase.ONEBIT.array,
+        mu=mu,
+        offset=offset,
+        mu_offset=mu_offset,
+        rate_sum=jnp.zeros_like(state.rate_sum),
+        errors=errors,
+    )
+
+
+def _update(settings: _Settings, state: State, grads: Joined) -> tuple[Joined, State]:
+    """Takes the step that is due, and returns the shared parameters' change and the new state."""
+    count = optax.safe_increment(state.count)
+    rate_sum = state.rate_sum + settings.learning_rate
+    first_phase = count - 1 <= settings.var_freeze_step
+    refresh_due = count % state.variance_interval.steps == 0
+    # A window whose learning rates are all zero has no progress to share.
+    exchange_due = (count % state.exchange_interval.steps == 0) & (rate_sum > 0)
+
+    steps = [
+        (first_phase & refresh_due, _refresh_variance),
+        (first_phase & ~refresh_due, _exchange_gradients),
+        (count - 1 == settings.var_freeze_step, _drop_errors),
+        (~first_phase & ~exchange_due, _local_step),
+        (~first_phase & exchange_due, branch("sync", settings.local_step_clipper)(_sync_step)),
+    ]
+    state = state._replace(count=count)
+    for is_due, step in steps:
+        state = _branches.only_if(is_due, functools.partial(step, settings, grads=grads), state)
+
+    rate = jnp.where(first_phase, settings.learning_rate, jnp.where(exchange_due, rate_sum, 0))
+    compressed = state.variance.count < count
+    direction = settings.adam.direction(state.mu, state.variance, count, compressed)
+    return optax.tree.scale(-rate, direction), state
+
+
+def zero_one_adam(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    var_freeze_step: int,
+    local_step_scaler: int,
+    var_update_scaler: int = 16,
+    local_step_clipper: int = 16,
+    axis_name: str | None = None,
+    b1: jax.typing.ArrayLike = 0.9,
+    b2: jax.typing.ArrayLike = 0.999,
+    eps: jax.typing.ArrayLike = 1e-8,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    weight_decay_mask: TreeOption = None,
+    bias_correction: bool = True,
+    max_update: jax.typing.ArrayLike | None = 4.0,
+    clip_spikes: bool = True,
+    warmup_dtype: jax.typing.DTypeLike = "float16",
+) -> optax.GradientTransformationExtraArgs:
+    """The 0/1 Adam optimizer.
+
+    Up to step `var_freeze_step + 1`, dense steps refresh the variance at growing intervals, and
+    the steps between them average the gradient at one bit an entry. After that each worker takes
+    local steps, and the workers average their progress, at one bit, at growing intervals.
+
+    The parameters stay the same on all workers. A worker's own progress is an offset in its state,
+    which `worker_grads` and `local_params` add. So this must come last in its chain: a later
+    transformation would not see the offset, and `distribute` refuses one.
+
+    The arguments not listed here are those of `onebit_adam`.
+
+    Args:
+        var_freeze_step: Local steps begin, and the variance is final, at this step plus two.
+        local_step_scaler: The interval between exchanges doubles after this many steps.
+        var_update_scaler: The interval between refreshes doubles after this many refreshes.
+        local_step_clipper: The longest interval between exchanges.
+        max_update: A bound on each entry of `m / (√v + ε)` from the first compressed step on. An
+            exchange moves no entry by more than this times the sum of the rates that it covers.
+            What it cuts off is lost to the momentum too, so it is looser than 1-bit Adam's.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, demo_optax as dx
+        >>> params = jnp.array([1.0, -2.0])
+        >>> tx = dx.zero_one_adam(0.5, var_freeze_step=100, local_step_scaler=200)
+        >>> updates, state = tx.update(2 * params, tx.init(params), params)
+        >>> [round(x, 3) for x in optax.apply_updates(params, updates).tolist()]
+        [0.5, -1.5]
+
+    References:
+        Lu et al., Maximizing Communication Efficiency for Large-scale Training via 0/1 Adam,
+        https://arxiv.org/abs/2202.06009
+    """
+    _checks.rate("learning_rate", learning_rate)
+    _checks.rate("weight_decay", weight_decay)
+    _moments.check_freeze_step("var_freeze_step", var_freeze_step)
+    _checks.integer("local_step_scaler", local_step_scaler)
+    _checks.integer("var_update_scaler", var_update_scaler)
+    _checks.integer("local_step_clipper", local_step_clipper)
+    adam = Adam(axis_name, b1, b2, eps, bias_correction, max_update, clip_spikes, warmup_dtype)
+    adam.check()
+
+    def init(params: optax.Params) -> ZeroOneAdamState:
+        return ZeroOneAdamState(
+            errors=_step.init_errors(params, _EXCHANGE, axis_name),
+            count=jnp.zeros((), jnp.int32),
+            phase=Phase.DENSE.array,
+            mu=_moments.zeros_like(params),
+            variance=_moments.init_variance(params),
+            offset=_moments.zeros_like(params),
+            mu_offset=_moments.zeros_like(params),
+            rate_sum=jnp.zeros((), jnp.float32),
+            variance_interval=Interval(jnp.int32(1), jnp.int32(0)),
+            exchange_interval=Interval(jnp.int32(1), jnp.int32(0)),
+        )
+
+    def update(
+        updates: optax.Updates, state: ZeroOneAdamState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, ZeroOneAdamState]:
+        _checks.has_params("zero_one_adam", params)
+        rate = _finish.current(learning_rate, state.count)
+        strength = _finish.current(weight_decay, state.count)
+        settings = _Settings(
+            adam, rate, var_freeze_step, var_update_scaler, local_step_scaler, local_step_clipper
+        )
+        updates, state = _step.run(
+            _update, settings, state, updates, exchange=_EXCHANGE, axis_name=axis_name
+        )
+        updates = _finish.add_decay(updates, params, -rate * strength, weight_decay_mask)
+        return _final.mark(_trees.as_updates(updates, params)), state
+
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
