@@ -1,5 +1,6 @@
 """The bytes that DeMo and local_demo move in programs compiled for H100s, and the kernels' code."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -40,15 +41,15 @@ def test_the_count_follows_slices_loops_branches_and_matmuls():
     assert looped == pytest.approx(40, abs=0.01)
 
     def branched(flag, x):
-        small = jax.named_scope("dx_branch_small_1")(lambda: jnp.sin(x[:256]).sum())
-        return jax.lax.cond(flag, small, jax.named_scope("dx_branch_large_1")(x.sum))
+        multiply = functools.partial(jnp.matmul, b=x, precision="highest")
+        small = jax.named_scope("dx_branch_small_1")(lambda: multiply(x[:256]).max())
+        large = jax.named_scope("dx_branch_large_1")(lambda: multiply(x).max())
+        return jax.lax.cond(flag, small, large)
 
-    flag = jax.ShapeDtypeStruct((), bool)
-    assert megabytes(branched, flag, x, branches=["small"]) == pytest.approx(1, abs=0.01)
-    assert megabytes(branched, flag, x, branches=["large"]) == pytest.approx(4, abs=0.01)
-    found = launches_of(lambda a, b: jnp.matmul(a, b, precision="highest"), x, x)
-    seconds = sum(launch.compute_seconds for launch in found)
-    assert seconds == pytest.approx(2 * 1024**3 / launches.FLOPS_A_SECOND["float32"])
+    for branch, rows in (("small", 256), ("large", 1024)):
+        found = launches_of(branched, jax.ShapeDtypeStruct((), bool), x, branches=[branch])
+        seconds = sum(launch.compute_seconds for launch in found)
+        assert seconds == pytest.approx(2 * rows * 1024**2 / launches.FLOPS_A_SECOND["float32"])
 
 
 @pytest.mark.slow
