@@ -82,14 +82,18 @@ def test_a_large_leaf_on_the_cpus_path_and_on_the_accelerators(path, monkeypatch
 
 
 @pytest.mark.parametrize("average", ["senders", "workers"])
-def test_a_gpus_top_k_and_single_scatter(average, monkeypatch):
+@pytest.mark.parametrize("top_k", [15, 300])
+def test_a_gpus_transforms_search_and_scatters(average, top_k, monkeypatch):
     def on_a_gpu(*args, **branches):
         return branches.get("cuda", branches["default"])(*args)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", on_a_gpu)
     # The workers' gradients are alike, so that they send many of the same coefficients.
-    grads = gradients((96, 32), workers=4, steps=3)
-    grads, settings = grads + 2 * grads[:, :1], {"top_k": 15, "value_bits": 32, "average": average}
+    grads = gradients((96, 64), workers=4, steps=3)
+    grads, settings = (
+        grads + 2 * grads[:, :1],
+        {"top_k": top_k, "value_bits": 32, "average": average},
+    )
     expected = reference.decoded_momenta(grads, (32, 32), **settings)
     assert_close(decoded(grads, chunk_size=32, **settings)[0], expected)
 
@@ -164,13 +168,16 @@ def test_muon_dimension_numbers_treat_each_layer_of_a_stack_alone():
     assert_close(-updates["embedding"], np.sign(grads["embedding"]))
 
 
-@pytest.mark.parametrize(("asked", "used"), [("bfloat16", "HIGH"), ("highest", "HIGHEST")])
-def test_muon_on_a_card_multiplies_in_tf32_unless_the_user_asks_for_more(asked, used):
+@pytest.mark.parametrize(
+    "asked, used",
+    [("bfloat16", {("DEFAULT", "f16")}), ("highest", {("HIGHEST", "f32")})],
+)
+def test_muon_on_a_gpu_multiplies_in_16_bits_unless_the_user_asks_for_more(asked, used):
     tx, x = dx.demo(1.0, update_rule="muon"), jnp.ones((8, 24))
     with jax.default_matmul_precision(asked):
         program = jax.jit(tx.update).trace(x, tx.init(x), x).lower(lowering_platforms=("cuda",))
-    of_gram_matrices = re.findall(r"precision = \[(\w+).*-> tensor<1x8x8xf32>", program.as_text())
-    assert set(of_gram_matrices) == {used}
+    of_gram_matrices = r"precision = \[(\w+).*\(tensor<\w+x(\w+)>, .*-> tensor<1x8x8x"
+    assert set(re.findall(of_gram_matrices, program.as_text())) == used
 
 
 def test_metrics():

@@ -130,7 +130,8 @@ def test_only_fast_muon_multiplies_in_bfloat16(fast_muon):
     tx = dx.local_demo(0.1, fast_muon=fast_muon)
     params = shapes.on_mesh(shapes.layer(256)[:1], h100.mesh(fsdp=1), jax.P())
     text = memory.compiled_step(memory.site_tx(tx, params), params).as_text()
-    assert bool(re.search(r"= \(?bf16\[.*( dot\(|__cublas)", text)) == fast_muon
+    computations = "\n".join(x for x in text.split("\n\n") if re.search(r" dot\(|__cublas", x))
+    assert " f16[" in computations and ("bf16[" in computations) == fast_muon
 
 
 def test_the_warm_up_travels_in_bfloat16():

@@ -1,5 +1,7 @@
 """`local_steps` and `local_demo` against float64 references, and what their steps send."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -262,6 +264,9 @@ def test_rounding_keeps_what_is_exact_or_not_finite():
     np.testing.assert_array_equal(np.float32(stored), values)
 
 
+QUICK_ON_A_GPU = functools.partial(matrices.newton_schulz_in_16_bits, reads_bfloat16=True)
+
+
 @pytest.mark.parametrize("shape", [(64, 96), (96, 64)])
 @pytest.mark.parametrize("size", [1e-4, 1e12])
 def test_fast_muon_brings_the_singular_values_near_1_and_keeps_their_vectors(
@@ -275,16 +280,20 @@ def test_fast_muon_brings_the_singular_values_near_1_and_keeps_their_vectors(
     step = -jax.jit(tx.update)(x, tx.init(x), x)[1].progress
     assert reference.rms(step) == pytest.approx(1)
     on_a_cpu = matrices.rational_step(x[None])[0]
-    on_a_card = jax.jit(matrices.in_bfloat16)(x[None])[0]
-    own = on_a_cpu if jax.default_backend() == "cpu" else on_a_card
+    on_a_gpu = jax.jit(QUICK_ON_A_GPU)(x[None])[0]
+    on_a_tpu = jax.jit(matrices.in_bfloat16)(x[None])[0]
+    own = on_a_cpu if jax.default_backend() == "cpu" else on_a_gpu
     assert_close(step, own / reference.rms(own), atol=1e-3)
-    for result in (on_a_cpu, on_a_card):
+    for result in (on_a_cpu, on_a_gpu, on_a_tpu):
         inner = left.T @ np.float64(result) @ right
         assert np.abs(np.diag(inner) - 1).max() < 0.43
         assert np.abs(inner - np.diag(np.diag(inner))).max() < 0.1
 
 
-@pytest.mark.parametrize("orthogonalize", [matrices.rational_step, matrices.in_bfloat16])
+@pytest.mark.parametrize(
+    "orthogonalize",
+    [matrices.rational_step, matrices.in_bfloat16, QUICK_ON_A_GPU],
+)
 def test_fast_muon_leaves_an_unused_matrix_at_rest(orthogonalize):
     x = jnp.stack([jnp.zeros((8, 16)), 1e-20 * jnp.eye(8, 16)])
     assert jnp.abs(orthogonalize(x)).max() < 1e-8
@@ -301,11 +310,24 @@ def test_sharded_workers_spread_their_large_matrices(monkeypatch):
     assert_close(run(lean(), specs=specs)[0], expected, atol=1e-4)
 
 
-def rounding_einsum(mantissa_bits):
-    def einsum(spec, *operands):
-        return jnp.einsum(spec, *(jax.lax.reduce_precision(x, 8, mantissa_bits) for x in operands))
+def plainly_in_bfloat16(x):
+    """Muon as it is commonly run, but with only each matmul's operands rounded."""
 
-    return einsum
+    def matmul(*operands):
+        return np.matmul(*(np.float32(y.astype(jnp.bfloat16)) for y in operands))
+
+    a, b, c = matrices.COEFFICIENTS
+    for _ in range(5):
+        gram = matmul(x, x.T)
+        x = matmul(a * np.eye(len(x)) + b * gram + c * matmul(gram, gram), x)
+    return x
+
+
+def exactly_as_typed(fn, x):
+    """A CPU would otherwise skip roundings to 16 bits."""
+    return jax.jit(fn, compiler_options={"xla_allow_excess_precision": False})(
+        jnp.float32(x[None])
+    )[0]
 
 
 @pytest.mark.parametrize("spectrum", ["flat", "falling", "rank 1", "rank 8"])
@@ -317,14 +339,19 @@ def test_the_gram_iteration_is_stable_at_each_platforms_precision(spectrum):
     x /= np.linalg.norm(x)
     exact = reference_demo.newton_schulz(x)
 
-    def error(runs, bits):
-        ours = matrices.newton_schulz(
-            jnp.float32(x[None]), matrices.COEFFICIENTS, runs, rounding_einsum(bits)
-        )
-        return np.linalg.norm(np.nan_to_num(ours[0] - exact, nan=1e9), 2)
+    def error(ours):
+        return np.linalg.norm(np.nan_to_num(ours - exact, nan=1e9), 2)
 
-    assert error(matrices.RUNS["cpu"], 23) < 5e-3
-    # TF32 has 10 bits. Muon is commonly run plainly in bfloat16, which has 7.
-    assert error(matrices.RUNS["default"], 10) < min(0.1, error((1,) * 5, 7))
+    assert (
+        error(
+            matrices.newton_schulz(jnp.float32(x[None]), matrices.COEFFICIENTS, in_one_run=True)[0]
+        )
+        < 5e-3
+    )
+    for size in (1e-4, 1, 1e12):
+        on_a_gpu = exactly_as_typed(matrices.newton_schulz_in_16_bits, size * x)
+        assert error(on_a_gpu) < min(0.1, error(plainly_in_bfloat16(x)))
     if spectrum == "rank 1":
-        assert error((5,), 10) > 0.1
+        # That is why a GPU starts a second run.
+        product = matrices._product_of_factors(jnp.float16(x @ x.T)[None], matrices.COEFFICIENTS, 5)
+        assert error(np.float32(product[0]) @ x) > 0.1

@@ -1,7 +1,7 @@
 """Compressing small leaves together, so that kernels and compile time do not grow with each."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,8 @@ class Bucket:
         count = sum(tiling.count for tiling in self.tilings)
         return Tiling((count, first.entries), (1, first.entries), first.sides)
 
-    def join(self, leaves: Sequence[jax.Array]) -> jax.Array:
-        """The members of `leaves`, as an array that `tiling` fits."""
+    def join(self, leaves: Sequence[jax.Array] | Mapping[int, jax.Array]) -> jax.Array:
+        """Returns the members of `leaves`, as an array that `tiling` fits."""
         if len(self.members) == 1:
             return leaves[self.members[0]]
         pairs = zip(self.members, self.tilings, strict=True)
@@ -53,13 +53,18 @@ class Bucket:
         return {i: part.reshape(*tiling.grid, tiling.entries) for i, tiling, part in parts}
 
 
-def group(tilings: Sequence[Tiling], kinds: Sequence[Hashable]) -> list[Bucket]:
-    """Buckets for all leaves that have tiles. Leaves of different `kinds` never share one."""
+def group(
+    tilings: Sequence[Tiling], kinds: Sequence[Hashable], may_join: Sequence[bool] | None = None
+) -> list[Bucket]:
+    """Returns buckets for all arrays that have tiles. Arrays of different `kinds` never share one.
+
+    By default only small arrays join others, since joining copies them.
+    """
     groups: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for i, (tiling, kind) in enumerate(zip(tilings, kinds, strict=True)):
         entries = tiling.count * tiling.entries
-        if entries > _stacks.SMALL:
+        if not (entries <= _stacks.SMALL if may_join is None else may_join[i]):
             groups.append([i])
         elif entries:
             members, used = filling.get((tiling.sides, kind), ([], _MOST_ENTRIES))

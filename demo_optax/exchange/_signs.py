@@ -9,10 +9,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from demo_optax._base._types import Leaves
 from demo_optax._layout import _stacks
 from demo_optax._layout._shards import DimAxes, Layout, Split
+from demo_optax.exchange import _buckets
 from demo_optax.exchange._stored_shards import ShardedCodec
 from demo_optax.exchange.protocol import Exchange, Payload, Round
 from demo_optax.kernels import packing
@@ -24,6 +26,8 @@ from demo_optax.kernels.tiles.tiling import Tiling, choose
 SIDE = 64
 # A vector has few entries and no structure for the DCT, so it sends this many times the share.
 _VECTOR_SHARE = 8
+# Leaves of up to so many entries share the codec. That copies them, but only once in a round.
+_LARGEST_JOINED = 2**20
 
 
 class _Format(NamedTuple):
@@ -123,23 +127,30 @@ class SignCodes(Exchange):
     def send(
         self, tree: Leaves, state: optax.EmptyState, layout: Layout, round: Round
     ) -> tuple[Payload, optax.EmptyState]:
+        formats = self.formats(layout)
+        forms = list(formats.values())
+        stacks = [_matrices(tree, members, form) for members, form in formats.items()]
+        chosen: dict[int, Leaves] = {}
+        for bucket in _buckets_of(forms):
+            own = _choose([stacks[i] for i in bucket.members], forms[bucket.members[0]], bucket)
+            chosen.update(zip(bucket.members, own, strict=True))
         fields = []
-        for members, form in self.formats(layout).items():
-            indices, signs, sizes = _choose(_stacks.join([tree[i] for i in members]), form)
-            if form.code.may_skip:
-                indices, scales = _skip_small_ones(indices, sizes, form)
-            else:
-                scales = _mean_over_shards(sizes, form)
-            fields += [indices, signs, quantize.encode(scales, 16)[0]]
+        for i, form in enumerate(forms):
+            indices, signs, sizes = chosen[i]
+            fields += _with_scales(indices, signs, sizes, form)
         return fields, state
 
     def receive(
         self, inbox: Payload, state: optax.EmptyState, layout: Layout, round: Round
     ) -> tuple[Leaves, optax.EmptyState]:
+        formats = self.formats(layout)
+        positions, forms = list(formats), list(formats.values())
         means: dict[int, jax.Array] = {}
-        for i, (members, form) in enumerate(self.formats(layout).items()):
-            mean = _mean(*inbox[3 * i : 3 * i + 3], round.weights, form)
-            means.update(zip(members, _stacks.unstack(mean), strict=True))
+        for bucket in _buckets_of(forms):
+            fields = [inbox[3 * i : 3 * i + 3] for i in bucket.members]
+            own = _means(fields, round.weights, tuple(forms[i] for i in bucket.members), bucket)
+            for i, mean in zip(bucket.members, own, strict=True):
+                means.update(zip(positions[i], _stacks.unstack(mean), strict=True))
         shapes = enumerate(split.shard_shape for split in layout.splits)
         return [means[i] if i in means else jnp.zeros(s, jnp.float32) for i, s in shapes], state
 
@@ -229,16 +240,41 @@ def _skip_small_ones(
     return jnp.where(is_skipped, jnp.array(form.code.places, indices.dtype), indices), scales
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _choose(stack: jax.Array, form: _Format) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each tile's indices and signs, and each matrix's mean magnitude, or all of a table's."""
-    indices, values = form.codec.select(form.view.matrices(stack))
-    signs = (values >= 0).astype(jnp.uint8)
+def _matrices(tree: Leaves, members: Sequence[int], form: _Format) -> jax.Array:
+    return form.view.matrices(_stacks.join([tree[i] for i in members]))
+
+
+def _buckets_of(forms: Sequence[_Format]) -> list[_buckets.Bucket]:
+    """Returns the stacks that go through the codec together. That changes no payload."""
+    may_join = [
+        not any(x.stored) and math.prod(x.split.shard_shape[1:]) <= _LARGEST_JOINED for x in forms
+    ]
+    return _buckets.group([x.tiling for x in forms], [x.code for x in forms], may_join)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _choose(stacks: Leaves, first: _Format, bucket: _buckets.Bucket) -> list[Leaves]:
+    """Returns each stack's indices, signs and magnitudes, with a row for each tile.
+
+    Only a table needs each magnitude. Other stacks get their mean in each tile.
+    """
+    codec = dataclasses.replace(first.codec, tiling=bucket.tiling)
+    chosen = codec.select(bucket.join(dict(zip(bucket.members, stacks, strict=True))))
+    indices, values = (x.reshape(-1, codec.code.k) for x in chosen)
+    sizes = jnp.abs(values) if codec.code.may_skip else jnp.abs(values).mean(axis=1)
+    counts = [tiling.count for tiling in bucket.tilings]
+    fields = (lax.split(x, counts) for x in (indices, (values >= 0).astype(jnp.uint8), sizes))
+    return list(map(list, zip(*fields, strict=True)))
+
+
+def _with_scales(indices: jax.Array, signs: jax.Array, sizes: jax.Array, form: _Format) -> Leaves:
+    """Returns a stack's indices, its signs, and a scale for each of its matrices."""
+    sizes = sizes.reshape(form.tiling.shape[0], -1)
     if form.code.may_skip:
-        sizes = jnp.abs(values).reshape(len(values), -1)
+        indices, scales = _skip_small_ones(indices, sizes, form)
     else:
-        sizes = jnp.abs(values).mean(axis=(1, 2, 3))[:, None]
-    return indices.reshape(-1, form.code.k), signs.reshape(-1, form.code.k), sizes
+        scales = _mean_over_shards(sizes.mean(axis=1, keepdims=True), form)
+    return [indices, signs, quantize.encode(scales, 16)[0]]
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -249,10 +285,17 @@ def _products(
     return form.codec.products(form.view.matrices(stack), form.messages(indices, signs, scales))
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _mean(
-    indices: jax.Array, signs: jax.Array, scales: jax.Array, weights: jax.Array, form: _Format
-) -> jax.Array:
-    """The weighted mean of the payloads, in the shape of the leaf's shard."""
-    mean = form.codec.mean(form.messages(indices, signs, scales), weights)
-    return form.view.leaf(mean, form.split.shard_shape)
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _means(
+    fields: list[Leaves], weights: jax.Array, forms: tuple[_Format, ...], bucket: _buckets.Bucket
+) -> Leaves:
+    """Returns the weighted mean of the payloads for each of a bucket's stacks."""
+    each = [form.messages(*own) for form, own in zip(forms, fields, strict=True)]
+
+    def join(*arrays: jax.Array) -> jax.Array:
+        rows = jnp.concatenate([x.reshape(len(x), -1, x.shape[-1]) for x in arrays], axis=1)
+        return rows.reshape(len(rows), *bucket.tiling.grid, -1)
+
+    codec = dataclasses.replace(forms[0].codec, tiling=bucket.tiling)
+    means = bucket.split(codec.mean(jax.tree.map(join, *each), weights)).values()
+    return [x.view.leaf(mean, x.split.shard_shape) for x, mean in zip(forms, means, strict=True)]

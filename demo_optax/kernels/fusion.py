@@ -25,6 +25,18 @@ def unfused(tree: Tree) -> Tree:
     return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
 
 
+def zeros_apart(tree: Tree) -> Tree:
+    """Returns float32 zeros. A GPU would fill one array of each shape and copy it for the rest."""
+
+    def filled_apart() -> Tree:
+        zeros = lax.optimization_barrier(jax.tree.map(lambda _: jnp.float32(0), tree))
+        return jax.tree.map(jnp.full_like, tree, zeros)
+
+    return lax.platform_dependent(
+        cpu=lambda: jax.tree.map(jnp.zeros_like, tree), default=filled_apart
+    )
+
+
 def matmul_alone(a: jax.Array, b: jax.Array, precision: lax.Precision) -> jax.Array:
     """A matmul into which a GPU fuses nothing.
 

@@ -19,6 +19,8 @@ Coefficients = Sequence[Scalar] | jax.Array
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _EPSILON = 1e-8
+# With a norm of 1, a large matrix's entries would be below float16's smallest normal number.
+_FLOAT16_NORM = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,9 +89,13 @@ def _factor(gram: jax.Array, coefficients: Coefficients) -> jax.Array:
 
 
 def _product_of_factors(
-    gram: jax.Array, coefficients: Coefficients, iterations: int, unroll: bool = False
+    gram: jax.Array,
+    coefficients: Coefficients,
+    iterations: int,
+    scale: jax.Array | float = 1,
+    unroll: bool = False,
 ) -> jax.Array:
-    """Returns the matrix that takes X through that many iterations, from its R alone.
+    """Returns `scale` times the matrix that takes X through that many iterations, from R alone.
 
     Each iteration multiplies the rounding errors in R by 12, so their number suits the precision.
     """
@@ -103,8 +109,8 @@ def _product_of_factors(
 
     first = _factor(gram, coefficients)
     if iterations == 1:
-        return first
-    return lax.fori_loop(1, iterations, iterate, (gram, first, first), unroll=unroll)[-1]
+        return scale * first
+    return lax.fori_loop(1, iterations, iterate, (gram, first, scale * first), unroll=unroll)[-1]
 
 
 def newton_schulz(x: jax.Array, coefficients: Coefficients, in_one_run: bool) -> jax.Array:
@@ -117,7 +123,7 @@ def newton_schulz(x: jax.Array, coefficients: Coefficients, in_one_run: bool) ->
 
     def run(iterations: int, x: jax.Array, scale: jax.Array | float = 1) -> jax.Array:
         gram = scale * (scale * jnp.einsum(f"{rows_i},{rows_j}->bij", x, x))
-        product = scale * _product_of_factors(gram, coefficients, iterations)
+        product = _product_of_factors(gram, coefficients, iterations, scale)
         return jnp.einsum(f"bij,{rows_j}->{rows_i}", product, x)
 
     scale = _inverse_norm(x)
@@ -127,23 +133,28 @@ def newton_schulz(x: jax.Array, coefficients: Coefficients, in_one_run: bool) ->
     return lax.fori_loop(0, _ITERATIONS, lambda _, x: run(1, x), scale * x)
 
 
-def newton_schulz_in_16_bits(x: jax.Array, coefficients: Coefficients = COEFFICIENTS) -> jax.Array:
+def newton_schulz_in_16_bits(
+    x: jax.Array, coefficients: Coefficients = COEFFICIENTS, reads_bfloat16: bool = False
+) -> jax.Array:
     """Returns the same iterations as a GPU runs them fastest: in a run of two and one of three.
 
-    float16 has the precision of TF32 in half the bytes, but little range. So X is read in bfloat16
-    until the first run has brought it to a norm near 1.
+    float16 has the precision of TF32 in half the bytes, but so little range that X must be scaled
+    first. Reading X in bfloat16 saves that pass, and leaves more noise where X has a low rank.
     """
     rows_i, rows_j = _rows(x)
-    gram_of, apply = f"{rows_i},{rows_j}->bij", f"bij,{rows_j}->{rows_i}"
-    scale = _inverse_norm(x)
-    wide = x.astype(jnp.bfloat16)
-    gram = scale * (scale * jnp.einsum(gram_of, wide, wide, preferred_element_type=jnp.float32))
-    product = scale * _product_of_factors(gram.astype(jnp.float16), coefficients, 2, unroll=True)
-    halfway = jnp.einsum(apply, product.astype(wide.dtype), wide, preferred_element_type="float32")
-    halfway = halfway.astype(jnp.float16)
-    gram = jnp.einsum(gram_of, halfway, halfway)
-    product = _product_of_factors(gram, coefficients, _ITERATIONS - 2, unroll=True)
-    return jnp.einsum(apply, product, halfway).astype(x.dtype)
+
+    def run(iterations: int, x: jax.Array, scale: jax.Array | float = 1) -> jax.Array:
+        multiply = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+        gram = (scale * (scale * multiply(f"{rows_i},{rows_j}->bij", x, x))).astype(jnp.float16)
+        product = scale * _product_of_factors(gram, coefficients, iterations, unroll=True)
+        return multiply(f"bij,{rows_j}->{rows_i}", product.astype(x.dtype), x).astype(jnp.float16)
+
+    if reads_bfloat16:
+        halfway = run(2, x.astype(jnp.bfloat16), _inverse_norm(x))
+    else:
+        scaled = x * (_FLOAT16_NORM * _inverse_norm(x))
+        halfway = run(2, scaled.astype(jnp.float16), 1 / _FLOAT16_NORM)
+    return run(_ITERATIONS - 2, halfway).astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="view")
@@ -230,9 +241,10 @@ def in_bfloat16(x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="view")
 def orthogonalize_quickly(leaf: jax.Array, view: View) -> jax.Array:
-    """Returns the same direction in the quickest way, which on a CPU or a TPU is less exact."""
+    """Returns the same direction in the quickest way, which is less exact."""
+    on_a_gpu = functools.partial(newton_schulz_in_16_bits, reads_bfloat16=True)
     x = lax.platform_dependent(
-        view.matrices(leaf), cpu=rational_step, tpu=in_bfloat16, default=newton_schulz_in_16_bits
+        view.matrices(leaf), cpu=rational_step, tpu=in_bfloat16, default=on_a_gpu
     )
     return view.leaf(x, leaf.shape)
 

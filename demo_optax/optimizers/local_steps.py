@@ -18,6 +18,7 @@ from demo_optax._compiler import _branches, _final
 from demo_optax._compiler._branches import branch
 from demo_optax._layout import _labels, _record, _shards
 from demo_optax.exchange import Dense, Exchange, _costs, _relayout
+from demo_optax.kernels import fusion
 from demo_optax.rounds import codec, equations
 from demo_optax.rounds.equations import Own, Recipe, Shared
 from demo_optax.rounds.timing import Timing
@@ -134,7 +135,9 @@ def _update(
         # Outside any branch, and independent of the gradients, so that it can overlap.
         state = state._replace(flight=transport.fly(state.flight, phase))
     own = equations.step(recipe, *views(state), grads, state.count, extra)
-    state = state._replace(progress=own.progress, inner=own.inner)
+    # No branch reads the inner state, and carrying it through them would slow the compiler.
+    inner = own.inner
+    state = state._replace(progress=own.progress, inner=None)
 
     def land(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
         own, shared = views(state)
@@ -164,7 +167,7 @@ def _update(
 
     @branch("local")
     def stay_local(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
-        return _zeros_apart(x), counted(state)
+        return fusion.zeros_apart(x), counted(state)
 
     @branch("sync", timing.every)
     def exchange(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
@@ -173,7 +176,7 @@ def _update(
 
     @branch("send", timing.every)
     def only_send(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
-        return _zeros_apart(x), counted(send(state))
+        return fusion.zeros_apart(x), counted(send(state))
 
     if timing.lands_in_mid_round:
         index = timing.lands(phase).astype("int32") + 2 * timing.sends(phase).astype("int32")
@@ -182,14 +185,8 @@ def _update(
         update, state = _branches.cond(timing.sends(phase), exchange, stay_local, state)
     lookahead = jnp.array(recipe.lookahead, jnp.float32)
     position = _axis.index(recipe.axis_name)
-    state = state._replace(lookahead=lookahead, position=position)
+    state = state._replace(inner=inner, lookahead=lookahead, position=position)
     return _final.mark(_trees.as_updates(update, params)), state
-
-
-def _zeros_apart(tree: optax.Params) -> optax.Updates:
-    """Returns zeros. XLA would fill one array of each shape and copy it, at twice the bytes."""
-    zeros = lax.optimization_barrier(jax.tree.map(lambda _: jnp.float32(0), tree))
-    return jax.tree.map(jnp.full_like, tree, zeros)
 
 
 def _weights(given: jax.typing.ArrayLike | None, workers: int) -> jax.Array:

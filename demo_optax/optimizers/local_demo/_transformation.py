@@ -165,8 +165,9 @@ def local_demo(
             `1 − 0.025/√every`.
         state_dtype: That of a worker's own momentum and progress: float32, or bfloat16, which is
             rounded at random so that no small step is lost. What is shared stays in float32.
-        fast_muon: Whether to orthogonalise less exactly: in bfloat16 on an accelerator, and by
-            one rational step on a CPU, where that halves the update's time and trains as well.
+        fast_muon: Whether to orthogonalise less exactly: from a bfloat16 input on an
+            accelerator, and by one rational step on a CPU, where that halves the update's time and
+            trains as well.
         overlap: The steps between sending a round and applying it, from 0 (the default) to `every`.
             Sites transfer it meanwhile. It costs loss, so make it no longer than the link needs.
         embedding_gain: A factor on the steps of the leaves that take the embeddings' rule, and on
