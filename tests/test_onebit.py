@@ -10,7 +10,19 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
-from tests.helpers import Loop, assert_close, at, make_mesh, random_tree, train
+from benchmarks import shapes as abstract
+from demo_optax._layout import _stacks
+from demo_optax.kernels import bit_strings, signs
+from tests.helpers import (
+    Loop,
+    assert_close,
+    assert_equal,
+    assert_replicas_identical,
+    at,
+    make_mesh,
+    random_tree,
+    train,
+)
 
 SHAPES = {"b": (7,), "w": (10, 6)}
 PARAMS, GRADS = random_tree(SHAPES), random_tree(SHAPES, 16, 3, seed=1)
@@ -64,6 +76,78 @@ def test_padding_never_counts_and_resizing_keeps_what_is_owed(workers, n):
     if workers > 1:
         resized = dx.resize_workers(history[-1][1], dx.onebit_mean(None).init(zeros))
         assert_close(resized.worker["w"], grads["w"].mean(axis=1).sum(axis=0) - means.sum(axis=0))
+
+
+# With `few_small_leaves`, those of over 64 entries stay alone.
+ODD = {"a": (5,), "b": (9, 11), "c": (0, 2), "d": (), "e": (64,), "f": (3, 70), "g": (33,)}
+WHOLE_WORDS = {"a": (64,), "b": (8, 32), "c": (32,), "d": (32,), "e": (4, 32)}
+
+
+@pytest.fixture
+def few_small_leaves(monkeypatch):
+    monkeypatch.setattr(_stacks, "SMALL", 64)
+    monkeypatch.setattr(bit_strings, "_MOST_STORED_WORDS", 2)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    "workers, shapes", [(1, ODD), (3, ODD), (12, ODD), (2, WHOLE_WORDS), (8, WHOLE_WORDS)]
+)
+@pytest.mark.usefixtures("few_small_leaves")
+def test_the_exchange_of_large_and_small_leaves(workers, shapes, fused):
+    grads = random_tree(shapes, 4, workers)
+    zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    tx = dx.compressed_mean(dx.exchange.OneBit(fused), "dp")
+    total, state = train(tx, zeros, grads)[-1]
+
+    def flat(tree, names, *leading):
+        rows = [np.reshape(tree[name], (*leading, -1)) for name in names]
+        return np.concatenate(rows, axis=-1, dtype=np.float64)
+
+    filled = [name for name in shapes if zeros[name].size]
+    owed = dx.resize_workers(state, dx.onebit_mean(None).init(zeros)) if workers > 1 else None
+    for names in [filled] if fused else [[name] for name in filled]:
+        means, worker_errors, server_errors = reference_exchange(flat(grads, names, 4, workers))
+        assert_close(flat(total, names), means.sum(axis=0))
+        if owed:
+            assert_close(flat(owed.worker, names), worker_errors.mean(axis=0) + server_errors)
+
+
+@whole_family
+@pytest.mark.long
+def test_joining_the_small_leaves_changes_no_step(name, monkeypatch):
+    shapes = {"a": (5,), "b": (10, 11), "c": (6, 4), "d": (3, 70), "e": (33,)}
+    specs = dict.fromkeys(shapes, P()) | {"b": P("fsdp"), "c": P(None, "fsdp")}
+    ends = []
+    for small in (0, 64, 1000):
+        monkeypatch.setattr(_stacks, "SMALL", small)
+        tx = FAMILY[name](0.01, weight_decay=0.1, warmup_dtype="float32")
+        loop = Loop(tx, make_mesh(dp=3, fsdp=2), specs)
+        end = loop.run(*loop.start(random_tree(shapes)), random_tree(shapes, 18, 3, seed=1))[-1]
+        assert_replicas_identical(end)
+        ends.append(end)
+    assert_close(ends[1:], ends[:-1])
+
+
+def test_a_gpus_way_to_pack_signs_is_exact():
+    blocks = random_tree({"x": (3, 50, 32)})["x"]
+    # As floats, these words would be a NaN, a subnormal number and minus zero.
+    blocks[0, :3] = -1
+    blocks[0, 0] = blocks[0, 1, 0] = blocks[0, 2, 31] = 0
+    words = np.packbits(blocks >= 0, axis=-1, bitorder="little").view("<u4")[..., 0]
+    for pack in (signs.pack_with_squares, jax.jit(signs._reduce_as_complex)):
+        packed, squares = pack(blocks)
+        assert_equal(packed, words)
+        assert_close(squares, np.sum(blocks**2, axis=-1), atol=0, rtol=1e-6)
+
+
+@whole_family
+def test_one_workers_state_has_the_same_axes_as_that_of_several(name):
+    def specs(workers):
+        tx = dx.distribute(FAMILY[name](0.1), make_mesh(dp=workers), "dp")
+        return jax.tree.leaves(dx.state_specs(tx, PARAMS))
+
+    assert specs(1) == specs(2)
 
 
 @pytest.mark.parametrize(
@@ -237,3 +321,49 @@ def test_the_warm_up_may_travel_in_16_bits(name):
         sizes.append(dx.traffic(loop.compiled(*start, GRADS)).select(branch="dense").bytes)
     assert sizes == [4 * 67, 2 * 67 + 4 * len(SHAPES)]
     assert 0 < np.abs(results[0] - results[1]).max() < 2e-3
+
+
+def first_mean(grads, **settings):
+    """The mean of [workers, ...] gradients that a dense step gets, from its momentum."""
+    tx = dx.scale_by_onebit_adam(freeze_step=9, b1=0.0, axis_name="dp", **settings)
+    params = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], np.float32), grads)
+    return train(tx, params, jax.tree.map(lambda leaf: leaf[None], grads))[0][1].mu
+
+
+@pytest.mark.parametrize("workers", [3, 8, 64])
+def test_the_default_warm_up_keeps_gradients_of_any_size(workers):
+    sizes = {"tiny": 1e-30, "small": 1e-9, "large": 1e6, "huge": 1e37, "zero": 0.0}
+    noise = random_tree(dict.fromkeys(sizes, (500,)), workers)
+    # The workers mostly agree, so that their sum is as large as it can be.
+    grads = {name: np.float32(size) * (1 + 0.1 * noise[name]) for name, size in sizes.items()}
+    # The gradient of a rare token's embedding is far below that of a common one.
+    grads["rows"] = grads["large"] * np.logspace(0, -6, 500, dtype=np.float32)
+    means = first_mean(grads)
+    for name, leaf in grads.items():
+        assert_close(means[name], leaf.mean(axis=0, dtype=np.float64), atol=0, rtol=5e-3)
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_the_default_warm_up_hides_no_overflow(value):
+    grads = random_tree(SHAPES, 3)
+    grads["w"][1, 2, 3] = value
+    means = first_mean(grads)
+    assert not np.isfinite(means["w"][2, 3])
+    assert_close(means["b"], grads["b"].mean(axis=0), atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_one_workers_warm_up_is_not_rounded(dtype):
+    grads = random_tree(SHAPES, 1)
+    assert_equal(first_mean(grads, warmup_dtype=dtype), at(grads, 0))
+
+
+@pytest.mark.parametrize("workers", [4, 8])
+def test_a_whole_run_sends_4_4_times_less_than_bfloat16_adamw(workers):
+    mesh, params = make_mesh(dp=workers), abstract.layer(64)
+    tx = dx.distribute(dx.onebit_adam(0.1, freeze_step=150, axis_name="dp"), mesh, "dp")
+    compiled = jax.jit(tx.update).lower(*abstract.update_arguments(tx, params, mesh)).compile()
+    warm_up, compressed = (dx.traffic(compiled).select(branch=x) for x in ("dense", "onebit"))
+    adamw = dx.plan(tx, params, "dp", workers)
+    assert 1000 * adamw.dense_upload >= 4.4 * (150 * warm_up.bytes + 850 * compressed.bytes)
+    assert 1000 * adamw.dense_download >= 4.4 * (150 * warm_up.received + 850 * compressed.received)

@@ -50,6 +50,8 @@ def to_blocks(array: jax.Array, segments: int) -> jax.Array:
     """Returns an array's entries as [segments, blocks, 32], with zeros for padding."""
     length = segment_length(array.size, segments)
     blocks = block_count(array.size, segments)
+    if array.size == segments * blocks * BLOCK:
+        return lax.reshape(array, (segments, blocks, BLOCK))
     rows = fit(array.ravel(), segments * length).reshape(segments, length)
     return fit(rows, blocks * BLOCK).reshape(segments, blocks, BLOCK)
 
@@ -58,6 +60,8 @@ def from_blocks(blocks: jax.Array, shape: Shape) -> jax.Array:
     """Undoes `to_blocks` for an array of this shape."""
     segments, count, _ = blocks.shape
     size = math.prod(shape)
+    if size == blocks.size:
+        return lax.reshape(blocks, shape)
     rows = fit(blocks.reshape(segments, count * BLOCK), segment_length(size, segments))
     return fit(rows.ravel(), size).reshape(shape)
 
@@ -207,6 +211,11 @@ class Joined:
         results += [reduction(leaf, initial=0)[None] for leaf in self.large]
         return _in_order(results, [*arrangement.small, *arrangement.large])
 
+    def as_blocks(self) -> Leaves:
+        """Returns each array as [segments, blocks, 32], with zeros for padding, `small` first."""
+        large = [to_blocks(leaf, self.arrangement.segments) for leaf in self.large]
+        return [self.arrangement.zero_padding(self.small), *large]
+
     def sums(self) -> jax.Array:
         """Returns a vector with the sum of each whole leaf."""
         sums = self.reduce_shards(jnp.sum)
@@ -270,6 +279,6 @@ def _spread(vector: jax.Array, arrangement: Arrangement) -> Joined:
 
 
 def from_block_arrays(blocks: Leaves, arrangement: Arrangement) -> Joined:
-    """Returns the leaves that [segments, blocks, 32] arrays hold, of which the small come first."""
+    """Undoes `Joined.as_blocks`."""
     shapes = [arrangement.shapes[i] for i in arrangement.large]
     return Joined(blocks[0], list(map(from_blocks, blocks[1:], shapes)), arrangement)

@@ -3,24 +3,24 @@
 A buffer is one leaf's shard, or several end to end. It is cut into a segment for each worker.
 """
 
-import abc
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from demo_optax._base._types import Leaves, Shape
+from demo_optax._base._types import Leaves
 from demo_optax._layout import _joined
 from demo_optax._layout._joined import Arrangement, Joined
 from demo_optax._layout._shards import Layout, Split
-from demo_optax.kernels import fusion, signs
-from demo_optax.kernels.signs import BLOCK, Span
+from demo_optax.kernels import bit_strings, fusion, signs
+from demo_optax.kernels.bit_strings import Piece
+from demo_optax.kernels.signs import BLOCK
 
 # The positions of the leaves in each buffer.
 Members = tuple[tuple[int, ...], ...]
@@ -56,11 +56,11 @@ def served_split(split: Split, workers: int) -> Split:
 
 
 @dataclasses.dataclass(frozen=True)
-class Buffers(abc.ABC):
+class Buffers:
     """Turns leaves into words of signs with a row for each segment, and such words into leaves.
 
-    The leaves are those of the parameters, or else those of the server's error. The latter make up
-    one segment of every buffer.
+    The leaves are those of the parameters, or else those of the server's error, which make up one
+    segment of every buffer. In this class each leaf is cut into segments of its own.
 
     Attributes:
         members: The positions of the leaves in each buffer.
@@ -77,21 +77,38 @@ class Buffers(abc.ABC):
         return self.whole.layout.workers
 
     @functools.cached_property
+    def owners(self) -> np.ndarray:
+        """The buffer of each leaf."""
+        result = np.zeros(len(self.whole.shapes), np.int32)
+        for buffer, at in enumerate(self.members):
+            result[list(at)] = buffer
+        return result
+
+    @functools.cached_property
     def entries(self) -> list[int]:
         """The number of entries in each buffer."""
         return [int(self.whole.sizes[list(at)].sum()) for at in self.members]
 
     @functools.cached_property
+    def lengths(self) -> list[int]:
+        """The number of entries in a segment of each buffer, with any padding."""
+        return [_joined.segment_length(entries, self.workers) for entries in self.entries]
+
+    def _offsets(self, leaves: Arrangement) -> np.ndarray:
+        """Returns the number of entries before each leaf in its buffer."""
+        result = np.zeros_like(leaves.sizes)
+        for at in map(list, self.members):
+            result[at] = np.cumsum(leaves.sizes[at]) - leaves.sizes[at]
+        return result
+
+    @functools.cached_property
     def served_entries(self) -> np.ndarray:
         """For each worker and leaf, the entries of its server error that are not padding."""
-        result = np.zeros((self.workers, len(self.whole.shapes)), np.int64)
-        for at, entries in zip(self.members, self.entries, strict=True):
-            length = _joined.segment_length(entries, self.workers)
-            in_segment = np.clip(entries - length * np.arange(self.workers), 0, length)
-            widths = self.served.sizes[list(at)]
-            before = np.cumsum(widths) - widths
-            result[:, at] = np.clip(in_segment[:, None] - before, 0, widths)
-        return result
+        entries = np.array(self.entries, np.int64)
+        lengths = np.array(self.lengths, np.int64)
+        in_segment = np.clip(entries - lengths * np.arange(self.workers)[:, None], 0, lengths)
+        left = in_segment[:, self.owners] - self._offsets(self.served)
+        return np.clip(left, 0, self.served.sizes)
 
     def without_padding(self, served: Joined, position: jax.Array) -> Joined:
         """Sets the padding in one worker's segment to zero."""
@@ -109,37 +126,37 @@ class Buffers(abc.ABC):
 
     def for_each_leaf(self, by_buffer: jax.Array) -> jax.Array:
         """Gives each leaf the entry that its buffer has in the last axis."""
-        owners = np.zeros(len(self.whole.shapes), np.int32)
-        for buffer, at in enumerate(self.members):
-            owners[list(at)] = buffer
-        return by_buffer if len(self.members) == len(owners) else by_buffer[..., owners]
+        is_fused = len(self.members) < len(self.owners)
+        return by_buffer[..., self.owners] if is_fused else by_buffer
 
-    def encode(self, tree: Joined, segments: int) -> tuple[jax.Array, jax.Array]:
+    def encode(self, tree: Joined) -> tuple[jax.Array, jax.Array]:
         """Returns the signs as [segments, words], and the sum of each leaf's squares."""
-        arrangement = tree.arrangement
-        blocks = [arrangement.zero_padding(tree.small)]
-        for leaf in tree.large:
-            blocks.append(_joined.to_blocks(leaf, arrangement.segments))
-        words, squares = zip(*map(signs.pack_with_squares, blocks), strict=True)
-        return self._join_words(words, arrangement, segments), arrangement.sum_blocks(squares)
+        words, squares = zip(*map(signs.pack_with_squares, tree.as_blocks()), strict=True)
+        joined = fusion.unfused(lax.concatenate(fusion.unfused(words), 1))
+        return joined, tree.arrangement.sum_blocks(squares)
+
+    def encode_served(self, tree: Joined) -> tuple[jax.Array, jax.Array]:
+        """Returns the same for the server's error, as [1, words]."""
+        return Buffers.encode(self, tree)
+
+    def decode(self, words: jax.Array, scales: jax.Array) -> Joined:
+        """Returns the parameters' leaves, from a row of words and of scales for each segment."""
+        blocks = map(signs.decode, self._split_words(words, self.whole), self._split_scales(scales))
+        return _joined.from_block_arrays(list(blocks), self.whole)
 
     def decode_mean(self, words: jax.Array, scales: jax.Array) -> Joined:
         """Returns the mean of one segment, from a row of words and of scales for each sender."""
         own_words = self._split_words(words, self.served)
-        blocks = list(map(signs.decode_mean, own_words, self._split_scales(scales)))
-        return _joined.from_block_arrays(blocks, self.served)
+        blocks = map(signs.decode_mean, own_words, self._split_scales(scales))
+        return _joined.from_block_arrays(list(blocks), self.served)
 
-    @abc.abstractmethod
-    def decode(self, words: jax.Array, scales: jax.Array) -> Joined:
-        """Returns the parameters' leaves, from a row of words and of scales for each segment."""
-
-    @abc.abstractmethod
-    def _join_words(self, words: Sequence[jax.Array], leaves: Arrangement, rows: int) -> jax.Array:
-        """Returns a row for each segment, from the words of each array of a `Joined`."""
-
-    @abc.abstractmethod
     def _split_words(self, words: jax.Array, leaves: Arrangement) -> Leaves:
-        """Returns the words of each array of a `Joined`, with the rows that `words` has."""
+        """Returns the words of each array of a `Joined`. Any further columns are left out."""
+        counts = [sum(leaves.small_blocks)] + [leaves.blocks[i] for i in leaves.large]
+        if self.workers == 1:
+            # Nothing has travelled, so XLA can take the parts from before they were joined.
+            return fusion.cut(words, counts, axis=1)
+        return fusion.cut_at_once(words, counts, axis=1)
 
     def _split_scales(self, scales: jax.Array) -> Leaves:
         """Returns scales that broadcast against the words of each array of the server's error."""
@@ -148,115 +165,92 @@ class Buffers(abc.ABC):
         return [fusion.unfused(scales[:, self.served.owners]), *large]
 
 
-class _LeafByLeaf(Buffers):
-    """Each leaf is cut into segments of its own, as `whole` does. No bit changes its word."""
-
-    def decode(self, words: jax.Array, scales: jax.Array) -> Joined:
-        own_words = self._split_words(words, self.whole)
-        blocks = list(map(signs.decode, own_words, self._split_scales(scales)))
-        return _joined.from_block_arrays(blocks, self.whole)
-
-    def _join_words(self, words: Sequence[jax.Array], leaves: Arrangement, rows: int) -> jax.Array:
-        return lax.concatenate(fusion.unfused(words), 1)
-
-    def _split_words(self, words: jax.Array, leaves: Arrangement) -> Leaves:
-        counts = [sum(leaves.small_blocks)] + [leaves.blocks[i] for i in leaves.large]
-        if self.workers == 1:
-            # Nothing has travelled, so XLA can take the parts from before they were joined.
-            return fusion.cut(words, counts, axis=1)
-        return [part[..., 0] for part in fusion.cut(words[..., None], counts, axis=1)]
-
-
-class _Run(NamedTuple):
-    """Entries that are consecutive both in one of a `Joined`'s flattened arrays and in a buffer."""
-
-    array: int
-    start: int
-    buffer: int
-    offset: int
-    length: int
-
-
 class _EndToEnd(Buffers):
-    """A buffer's leaves lie end to end, so that a segment may begin or end anywhere in a leaf."""
+    """Buffers of several leaves, in which a segment may begin or end anywhere in a leaf.
 
-    @functools.cached_property
-    def _lengths(self) -> list[int]:
-        """The number of entries in a segment of each buffer."""
-        return [_joined.segment_length(entries, self.workers) for entries in self.entries]
+    On their way between the leaves and the segments, the signs form a string of bits, in which each
+    buffer's leaves lie end to end.
+    """
 
-    def _runs(self, leaves: Arrangement) -> list[_Run]:
-        """Returns the runs of each buffer in order. Array 0 is that of the small leaves."""
-        starts = BLOCK * np.cumsum([0, *leaves.small_blocks])
-        places = {i: (0, int(start)) for i, start in zip(leaves.small, starts, strict=False)}
-        places |= {i: (array, 0) for array, i in enumerate(leaves.large, start=1)}
-        runs: list[_Run] = []
-        for buffer, at in enumerate(self.members):
-            offset = 0
-            for i in at:
-                run = _Run(*places[i], buffer, offset, int(leaves.sizes[i]))
-                last = runs[-1] if offset else None
-                if last and (last.array, last.start + last.length) == (run.array, run.start):
-                    runs[-1] = last._replace(length=last.length + run.length)
-                else:
-                    runs.append(run)
-                offset += run.length
-        return runs
+    def encode(self, tree: Joined) -> tuple[jax.Array, jax.Array]:
+        words, squares = super().encode(tree)
+        string = bit_strings.write(words, self._leaves(self.whole), self._size(self.workers))
+        return bit_strings.read(string, self._segments()).reshape(self.workers, -1), squares
 
-    def _join_words(self, words: Sequence[jax.Array], leaves: Arrangement, rows: int) -> jax.Array:
-        spans: list[list[Span]] = [[] for _ in self.members]
-        for run in self._runs(leaves):
-            spans[run.buffer].append(Span(words[run.array], run.start, run.length))
-        buffers = map(signs.concatenate, spans)
-        parts = map(signs.to_rows, buffers, [rows] * len(spans), self._lengths)
-        return lax.concatenate(fusion.unfused(list(parts)), 1)
-
-    def _split_words(self, words: jax.Array, leaves: Arrangement) -> Leaves:
-        return self._from_buffers(self._split_buffers(words), leaves)
+    def encode_served(self, tree: Joined) -> tuple[jax.Array, jax.Array]:
+        words, squares = super().encode_served(tree)
+        return bit_strings.write(words, self._leaves(self.served), self._size(1)), squares
 
     def decode(self, words: jax.Array, scales: jax.Array) -> Joined:
-        buffers = list(map(signs.from_rows, self._split_buffers(words), self._lengths))
-        own_words = self._from_buffers(buffers, self.whole)
-        runs = sorted(self._runs(self.whole))
+        words = words[:, : self._size(1)].reshape(1, -1)
+        string = bit_strings.write(words, self._segments(), self._size(self.workers))
+        words = bit_strings.read(string, self._leaves(self.whole))
+        arrays = [self.whole.small] + [(i,) for i in self.whole.large]
+        each = zip(
+            arrays,
+            self._split_words(words, self.whole),
+            fusion.aliases(scales, len(arrays)),
+            strict=True,
+        )
         blocks = []
-        for array, own_scales in enumerate(fusion.aliases(scales, len(own_words))):
-            flags = signs.unpack(own_words[array])
-            own_runs = [run for run in runs if run.array == array]
-            scale = self._scale_of_each_entry(own_scales, own_runs, flags.shape)
+        for leaves, own_words, own_scales in each:
+            flags = signs.unpack(own_words)
+            scale = jnp.zeros((), jnp.float32)
+            for place, first in self._first_entries(leaves).items():
+                is_in_segment = signs.is_at_or_after(first, flags.shape)
+                scale = jnp.where(is_in_segment, own_scales[place], scale)
             blocks.append(signs.with_scale(flags, scale))
         return _joined.from_block_arrays(blocks, self.whole)
 
-    def _split_buffers(self, words: jax.Array) -> Leaves:
-        """Returns each buffer's part of the rows."""
-        return fusion.cut(words, list(map(signs.word_count, self._lengths)), axis=1)
+    def decode_mean(self, words: jax.Array, scales: jax.Array) -> Joined:
+        return super().decode_mean(bit_strings.read(words, self._leaves(self.served)), scales)
 
-    def _from_buffers(self, buffers: Leaves, leaves: Arrangement) -> Leaves:
-        """Returns the words of each array of a `Joined`, from those of each buffer."""
-        # The server's error may be a little longer than its segment.
-        needed = [signs.word_count(int(leaves.sizes[list(at)].sum())) for at in self.members]
-        buffers = list(map(signs.fit, buffers, needed))
-        parts: list[Leaves] = [[buffers[0][:, :0]] for _ in range(1 + len(leaves.large))]
-        for run in sorted(self._runs(leaves)):
-            span = Span(buffers[run.buffer], run.offset, run.length)
-            parts[run.array].append(signs.concatenate([span]))
-        return fusion.unfused([lax.concatenate(fusion.unfused(own), 1) for own in parts])
+    def _starts(self, segments: int) -> list[int]:
+        """Returns the bit at which each buffer starts in a string of so many segments of each."""
+        bits = [segments * BLOCK * signs.word_count(length) for length in self.lengths]
+        return list(itertools.accumulate(bits, initial=0))
 
-    def _scale_of_each_entry(self, scales: jax.Array, runs: list[_Run], shape: Shape) -> jax.Array:
-        """Returns the scale of the segment that each entry of one array lies in."""
+    def _size(self, segments: int) -> int:
+        """Returns the number of words in such a string."""
+        return self._starts(segments)[-1] // BLOCK
+
+    def _segments(self) -> list[Piece]:
+        """Returns where each worker's segment of each buffer lies in the string of all segments."""
+        buffers = list(zip(self._starts(self.workers), self.lengths, strict=False))
+        pieces = []
+        for worker, (start, length) in itertools.product(range(self.workers), buffers):
+            pieces.append(Piece(start + worker * length, length, signs.word_count(length)))
+        return pieces
+
+    def _leaves(self, leaves: Arrangement) -> list[Piece]:
+        """Returns where the leaves lie in their string, in the order of a `Joined`'s blocks."""
+        segments = 1 if leaves is self.served else self.workers
+        starts = self._starts(segments)
+        offsets = self._offsets(leaves)
+        pieces = []
+        for i in (*leaves.small, *leaves.large):
+            buffer = self.owners[i]
+            # The server's error may be a little longer than its segment.
+            length = np.clip(segments * self.lengths[buffer] - offsets[i], 0, leaves.sizes[i])
+            pieces.append(Piece(starts[buffer] + int(offsets[i]), int(length), leaves.blocks[i]))
+        return pieces
+
+    def _first_entries(self, leaves: Sequence[int]) -> dict[tuple[int, int], int]:
+        """Returns where each (segment, buffer) begins in the array that holds these leaves."""
+        offsets = self._offsets(self.whole)
         firsts: dict[tuple[int, int], int] = {}
-        for run in runs:
-            length = self._lengths[run.buffer]
-            last = run.offset + run.length - 1
-            for segment in range(run.offset // length, last // length + 1) if run.length else ():
-                first = run.start + max(0, segment * length - run.offset)
-                firsts.setdefault((segment, run.buffer), first)
-        result = jnp.zeros((), jnp.float32)
-        for place, first in firsts.items():
-            result = jnp.where(signs.is_at_or_after(first, shape), scales[place], result)
-        return result
+        start = 0
+        for i in leaves:
+            if size := int(self.whole.sizes[i]):
+                buffer = int(self.owners[i])
+                length = self.lengths[buffer]
+                offset = int(offsets[i])
+                for segment in range(offset // length, (offset + size - 1) // length + 1):
+                    firsts.setdefault((segment, buffer), start + max(0, segment * length - offset))
+            start += BLOCK * self.whole.blocks[i]
+        return firsts
 
 
-@functools.lru_cache(32)
 def of(layout: Layout, fused: bool) -> Buffers:
     """Returns the buffers of these leaves."""
     members = _members(layout, fused)
@@ -267,5 +261,4 @@ def of(layout: Layout, fused: bool) -> Buffers:
     whole = Arrangement(layout, small, 1 if end_to_end else layout.workers)
     served_splits = tuple(served_split(split, layout.workers) for split in layout.splits)
     served = Arrangement(dataclasses.replace(layout, splits=served_splits), small, 1)
-    kind: Callable[..., Buffers] = _EndToEnd if end_to_end else _LeafByLeaf
-    return kind(members, whole, served)
+    return (_EndToEnd if end_to_end else Buffers)(members, whole, served)

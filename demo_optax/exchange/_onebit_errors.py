@@ -91,7 +91,7 @@ class JoinedErrors:
 
     def zeroed(self) -> "JoinedErrors":
         """Returns errors of zero."""
-        dropped = jax.tree.map(jnp.zeros_like, self)
+        dropped = fusion.zeros_once_computed(self.worker_scales.sum(), like=self)
         return dataclasses.replace(dropped, position=self.position)
 
 
@@ -104,8 +104,9 @@ def _join_scales(scales: Leaves) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _split_scales(worker: jax.Array, server: jax.Array, like: Leaves) -> Leaves:
-    pairs = fusion.cut(jnp.stack([worker, server], axis=1)[..., None], [1] * len(like))
-    return [pair.reshape(old.shape) for pair, old in zip(pairs, like, strict=True)]
+    pairs = fusion.cut(jnp.stack([worker, server], axis=1), [1] * len(like))
+    # No scale is negative. A GPU merges these kernels, but would launch one for each bare slice.
+    return [lax.abs(pair).reshape(old.shape) for pair, old in zip(pairs, like, strict=True)]
 
 
 def unsent(value: Array, scale: Array) -> Array:

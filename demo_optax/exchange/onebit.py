@@ -29,19 +29,16 @@ def _add_error(values: Joined, last: Joined, scales: jax.Array) -> Joined:
     return jax.tree.map(lambda x, old, s: x + unsent(old, s), values, last, last.spread(scales))
 
 
-def _quantize(
-    owed: Joined, entries: jax.typing.ArrayLike, segments: int, buffers: Buffers
+def _messages(
+    words: jax.Array, squares: jax.Array, entries: jax.typing.ArrayLike, buffers: Buffers
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns a message for each segment, and the scale of each leaf.
+    """Returns each row of signs with every buffer's scale after it, and the scale of each leaf.
 
-    A message is a row of words: the signs, and then each buffer's root mean square. `entries` has
-    the number of each leaf's entries that are not padding.
+    A scale is a root mean square. `squares` and `entries` have each leaf's share of it.
     """
-    words, squares = buffers.encode(owed, segments)
     scales = jnp.sqrt(buffers.buffer_sums(squares) / jnp.maximum(buffers.buffer_sums(entries), 1))
-    scale_words = lax.broadcast(lax.bitcast_convert_type(scales, words.dtype), (segments,))
-    messages = lax.concatenate(fusion.unfused([words, scale_words]), 1)
-    return messages, buffers.for_each_leaf(scales)
+    scale_words = lax.broadcast(lax.bitcast_convert_type(scales, words.dtype), (len(words),))
+    return lax.concatenate(fusion.unfused([words, scale_words]), 1), buffers.for_each_leaf(scales)
 
 
 def _scales(messages: jax.Array, buffers: Buffers) -> jax.Array:
@@ -56,7 +53,7 @@ def _send(values: Joined, errors: JoinedErrors) -> tuple[jax.Array, JoinedErrors
     buffers = errors.buffers
     owed = _add_error(values, errors.worker, errors.worker_scales)
     entries = buffers.whole.sizes.astype(np.float32)
-    messages, scales = _quantize(owed, entries, buffers.workers, buffers)
+    messages, scales = _messages(*buffers.encode(owed), entries, buffers)
     return messages, dataclasses.replace(errors, worker=owed, worker_scales=scales)
 
 
@@ -72,7 +69,7 @@ def _serve(messages: jax.Array, errors: JoinedErrors) -> tuple[jax.Array, Joined
     owed = _add_error(mean, errors.server, errors.server_scales)
     owed = buffers.without_padding(owed, errors.position)
     entries = jnp.asarray(buffers.served_entries, jnp.float32)[errors.position]
-    reply, scales = _quantize(owed, entries, 1, buffers)
+    reply, scales = _messages(*buffers.encode_served(owed), entries, buffers)
     return reply[0], dataclasses.replace(errors, server=owed, server_scales=scales)
 
 

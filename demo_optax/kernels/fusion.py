@@ -103,6 +103,14 @@ def cut(x: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Array]:
     return lax.platform_dependent(x, cpu=dynamic, default=static)
 
 
+def cut_at_once(x: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Array]:
+    """Returns the same parts as `cut`. If a GPU copies them, it needs one launch for each size.
+
+    XLA:GPU gives each bare slice a kernel, but merges slices of a reshaped array.
+    """
+    return [part.squeeze(-1) for part in cut(x[..., None], sizes, axis)]
+
+
 def aliases(x: jax.Array, count: int) -> list[jax.Array]:
     """Returns `count` names for a small array, so that a GPU keeps its readers' kernels apart.
 
@@ -118,8 +126,16 @@ def columns(x: jax.Array, positions: Sequence[int]) -> list[jax.Array]:
     A GPU's kernels read their columns from the array. A CPU's are handed them, so that those of one
     shape are compiled once.
     """
-    pairs = zip(aliases(x, len(positions)), positions, strict=True)
-    return unfused([lax.index_in_dim(alias, i, axis=-1) for alias, i in pairs])
+
+    def inside(x: jax.Array) -> list[jax.Array]:
+        pairs = zip(aliases(x, len(positions)), positions, strict=True)
+        return [lax.index_in_dim(alias, i, axis=-1) for alias, i in pairs]
+
+    def before(x: jax.Array) -> list[jax.Array]:
+        chosen = x[..., np.array(positions)]
+        return unfused(cut(chosen, [1] * len(positions), axis=x.ndim - 1))
+
+    return lax.platform_dependent(x, cpu=before, default=inside) if positions else []
 
 
 def one_matrix_at_a_time(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

@@ -4,15 +4,11 @@ The first entry of a block is the word's lowest bit. A bit is set if its entry i
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-
-from demo_optax.kernels import fusion
 
 BLOCK = 32
 
@@ -125,49 +121,3 @@ def decode_mean(words: jax.Array, scales: jax.Array) -> jax.Array:
     if rows > _MOST_UNROLLED_ROWS:
         return values.mean(axis=0, keepdims=True)
     return functools.reduce(lax.add, lax.split(values, [1] * rows)) / rows
-
-
-class Span(NamedTuple):
-    """The `length` bits from bit `start` on, in each row of words."""
-
-    words: jax.Array
-    start: int
-    length: int
-
-
-def concatenate(spans: Sequence[Span]) -> jax.Array:
-    """Returns the spans' bits end to end, as [rows, words]. The last word's rest is arbitrary."""
-    spans = [span for span in spans if span.length] or spans[:1]
-    covering = []
-    for words, start, length in spans:
-        covering.append(lax.slice_in_dim(words, start // BLOCK, word_count(start + length), axis=1))
-    ends = [span.start for span in spans] + [span.length for span in spans[:-1]]
-    if all(end % BLOCK == 0 for end in ends):
-        return lax.concatenate(covering, 1)
-
-    rows = len(covering[0])
-    parts = []
-    for words, (_, start, length) in zip(covering, spans, strict=True):
-        first = start % BLOCK
-        parts.append(fusion.unfused(unpack(words)).reshape(rows, -1)[:, first : first + length])
-    parts.append(jnp.zeros((rows, -sum(span.length for span in spans) % BLOCK), bool))
-    flags = fusion.unfused(lax.concatenate(fusion.unfused(parts), 1))
-    return pack(flags.reshape(rows, -1, BLOCK))
-
-
-def to_rows(words: jax.Array, rows: int, length: int) -> jax.Array:
-    """Cuts one row of words into rows of `length` bits. Bits that it lacks are zeros."""
-    count = word_count(length)
-    if rows == 1 or length % BLOCK == 0:
-        return fit(words, rows * count).reshape(rows, count)
-    flags = fit(fusion.unfused(unpack(words)).ravel(), rows * length).reshape(rows, length)
-    return pack(fusion.unfused(fit(flags, count * BLOCK)).reshape(rows, count, BLOCK))
-
-
-def from_rows(words: jax.Array, length: int) -> jax.Array:
-    """Undoes `to_rows`."""
-    if length % BLOCK == 0:
-        return words.reshape(1, words.size)
-    flags = fusion.unfused(unpack(words)).reshape(len(words), -1)[:, :length].ravel()
-    flags = fusion.unfused(fit(flags, flags.size + -flags.size % BLOCK))
-    return pack(flags.reshape(1, -1, BLOCK))

@@ -12,6 +12,11 @@ def current(value: optax.ScalarOrSchedule, count: jax.Array) -> jax.Array:
     return jnp.asarray(value(count) if callable(value) else value, jnp.float32)
 
 
+def is_zero(value: optax.ScalarOrSchedule) -> bool:
+    """Returns whether a value is known to be zero in every step."""
+    return isinstance(value, int | float) and value == 0
+
+
 def decaying(params: optax.Params, mask: TreeOption) -> list[bool]:
     """Whether each leaf takes weight decay."""
     mask = True if mask is None else _trees.resolve(mask, params)

@@ -1,19 +1,16 @@
 """Finding out, without running it, which parts of a state differ between workers.
 
-vmap tracks exactly that: with batched gradients and the worker axis as its name, whatever comes
-out batched depends on a worker's own data. This covers stock transformations too.
+The update is traced, and whatever follows from the gradients without passing a collective depends
+on a worker's own data. This covers stock transformations too.
 """
 
-from collections.abc import Callable
-
 import jax
-import jax.numpy as jnp
 import optax
 
 from demo_optax._base import _trees, _usage
-from demo_optax._base._types import Leaves, PyTree, Tree
+from demo_optax._base._types import Leaves
 from demo_optax._compiler import _final
-from demo_optax.workers import _offsets
+from demo_optax.workers import _differing, _offsets
 
 _OTHER_GRADIENTS = (
     "distribute needs gradients and updates that are shaped like the parameters. That rules out "
@@ -34,22 +31,32 @@ def per_worker_leaves(
     if any(_trees.find(params, lambda node: isinstance(node, optax.LookaheadParams))):
         raise ValueError(_OTHER_GRADIENTS)
 
-    @jax.jit  # so that it is traced once
     def update(
         grads: optax.Updates, state: optax.OptState, params: optax.Params
     ) -> tuple[Leaves, Leaves]:
         updates, state = tx.update(grads, state, params, **extra_args)
-        if list(map(jnp.shape, jax.tree.leaves(updates))) != [
-            x.shape for x in jax.tree.leaves(params)
-        ]:
-            raise ValueError(_OTHER_GRADIENTS)
         return jax.tree.leaves(updates), jax.tree.leaves(state)
+
+    trace = jax.make_jaxpr(update, axis_env=[(axis_name, workers)], return_shape=True)
+    try:
+        traced, (updates, _) = trace(params, state, params)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, TypeError) or "must be provided" in str(error):
+            error.add_note(
+                "If the optimizer's update requires extra arguments, give distribute an example of "
+                "each: example_extra_args={'value': 0.0}."
+            )
+        raise
+    if [x.shape for x in updates] != [x.shape for x in jax.tree.leaves(params)]:
+        raise ValueError(_OTHER_GRADIENTS)
 
     paths = [path for path, _ in jax.tree.leaves_with_path(params)]
     flags = [False] * len(jax.tree.leaves(state))
     # A leaf that differs after one step can make others differ in the next.
     while True:
-        update_flags, state_flags = _batched(update, params, state, flags, axis_name, workers)
+        inputs = [True] * len(paths) + flags + [False] * len(paths)
+        results = _differing.results(traced.jaxpr, inputs, axis_name, workers)
+        update_flags, state_flags = results[: len(updates)], results[len(updates) :]
         if any(update_flags):
             first = jax.tree_util.keystr(paths[update_flags.index(True)])
             raise ValueError(
@@ -74,7 +81,6 @@ def per_worker_leaves(
         flags = grown
 
     if offsets := _offsets.marked(state):
-        traced = jax.make_jaxpr(update, axis_env=[(axis_name, workers)])(params, state, params)
         for path, unchanged in zip(paths, _final.unchanged(traced.jaxpr), strict=False):
             if _trees.param_name(path) in offsets and not unchanged:
                 raise ValueError(
@@ -84,51 +90,3 @@ def per_worker_leaves(
                     "optax.selective_transform or optax.partition."
                 )
     return flags
-
-
-def _batched(
-    update: Callable[..., tuple[Leaves, Leaves]],
-    params: optax.Params,
-    state: optax.OptState,
-    flags: list[bool],
-    axis_name: str,
-    workers: int,
-) -> tuple[list[bool], list[bool]]:
-    """Which updates and state leaves differ, if the gradients and the flagged leaves do."""
-    seen = []
-
-    @jax.custom_batching.custom_vmap
-    def report(outputs: Tree) -> Tree:
-        return outputs
-
-    @report.def_vmap
-    def _(size: int, batched: list[PyTree], outputs: Tree) -> tuple[Tree, PyTree]:
-        seen.append(batched[0])
-        return outputs, batched[0]
-
-    def step(
-        marker: jax.Array, grads: optax.Updates, leaves: Leaves, params: optax.Params
-    ) -> PyTree:
-        # The marker is passed on so that the rule runs even when nothing else is batched.
-        return report((*update(grads, _trees.refill(state, leaves), params), marker))
-
-    def by_worker(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((workers, *leaf.shape), leaf.dtype)
-
-    leaves = [
-        by_worker(x) if own else x for x, own in zip(jax.tree.leaves(state), flags, strict=True)
-    ]
-    mapped = jax.vmap(
-        step, (0, 0, [0 if own else None for own in flags], None), axis_name=axis_name
-    )
-    marker = jax.ShapeDtypeStruct((workers,), bool)
-    try:
-        jax.eval_shape(mapped, marker, jax.tree.map(by_worker, params), leaves, params)
-    except (TypeError, ValueError) as error:
-        if isinstance(error, TypeError) or "must be provided" in str(error):
-            error.add_note(
-                "If the optimizer's update requires extra arguments, give distribute an example of "
-                "each: example_extra_args={'value': 0.0}."
-            )
-        raise
-    return list(seen[0][0]), list(seen[0][1])

@@ -39,6 +39,15 @@ class Placement:
         return _trees.refill(state, leaves)
 
 
+def _without_worker_axis(leaf: jax.Array) -> jax.Array:
+    # Indexing takes longer to trace, and gives the compiler two operations for each leaf.
+    return jax.lax.squeeze(leaf, [0])
+
+
+def _with_worker_axis(leaf: jax.Array) -> jax.Array:
+    return jax.lax.expand_dims(leaf, [0])
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Distributor:
     """What `distribute` was given, and the `init` and `update` that follow from it."""
@@ -169,7 +178,7 @@ class Distributor:
         def on_worker(
             grads: optax.Updates, leaves: Leaves, params: optax.Params, extra_args: ExtraArgs
         ) -> tuple[optax.Updates, Leaves]:
-            grads = jax.tree.map(lambda grad: grad[0], grads)
+            grads = jax.tree.map(_without_worker_axis, grads)
             return self._step(grads, leaves, params, extra_args, placement)
 
         def on_mesh(*args: PyTree) -> tuple[optax.Updates, Leaves]:
@@ -224,12 +233,12 @@ class Distributor:
             leaves = zip(jax.tree.leaves(state), placement.per_worker, strict=True)
             return [fn(leaf) if own else leaf for leaf, own in leaves]
 
-        inner = _trees.refill(placement.state, on_own_leaves(lambda leaf: leaf[0], state))
+        inner = _trees.refill(placement.state, on_own_leaves(_without_worker_axis, state))
         known = _devices.using(jax.sharding.get_abstract_mesh(), placement.worker.splits)
         with _shards.inside(placement.worker), known:
             grads = _replicas.agree(grads, placement.worker)
             updates, inner = self.tx.update(grads, inner, params, **_trees.reveal(extra_args))
-        return updates, _trees.refill(state, on_own_leaves(lambda leaf: leaf[None], inner))
+        return updates, _trees.refill(state, on_own_leaves(_with_worker_axis, inner))
 
     def _one_workers(self, grad: jax.Array) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(self.mesh.abstract_mesh, _shards.spec(_specs.known_axes(grad)[1:]))

@@ -278,7 +278,7 @@ def onebit_lamb(
         )
 
     def decay_strengths(params: optax.Params, count: jax.Array) -> jax.Array | None:
-        if isinstance(weight_decay, int | float) and weight_decay == 0:
+        if _finish.is_zero(weight_decay):
             return None
         decays = jnp.array(_finish.decaying(params, weight_decay_mask))
         return jnp.where(decays, _finish.current(weight_decay, count), 0)

@@ -279,15 +279,17 @@ def zero_one_adam(
         updates: optax.Updates, state: ZeroOneAdamState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, ZeroOneAdamState]:
         _checks.has_params("zero_one_adam", params)
-        rate = _finish.current(learning_rate, state.count)
-        strength = _finish.current(weight_decay, state.count)
+        count = state.count
+        rate = _finish.current(learning_rate, count)
         settings = _Settings(
             adam, rate, var_freeze_step, var_update_scaler, local_step_scaler, local_step_clipper
         )
         updates, state = _step.run(
             _update, settings, state, updates, exchange=_EXCHANGE, axis_name=axis_name
         )
-        updates = _finish.add_decay(updates, params, -rate * strength, weight_decay_mask)
+        if not _finish.is_zero(weight_decay):
+            strength = _finish.current(weight_decay, count)
+            updates = _finish.add_decay(updates, params, -rate * strength, weight_decay_mask)
         return _final.mark(_trees.as_updates(updates, params)), state
 
     return optax.with_extra_args_support(optax.GradientTransformation(init, update))
