@@ -1,6 +1,7 @@
 """Counts the bytes that each update moves through an H100's memory, and models its time.
 
-The programs are compiled for H100s, and none is run. Each includes applying the update.
+The programs are compiled for H100s, and none is run. Each includes applying the update. All of them
+take most of an hour, so a run replaces only those figures in `--out` that it was asked for.
 """
 
 import argparse
@@ -102,13 +103,13 @@ def rows(model: str, args: argparse.Namespace) -> Iterator[measure.Row]:
             yield row
 
 
-def by_workers(found: list[measure.Row], figure: str) -> list[measure.Row]:
-    """Returns one figure as a table, with a row for each update and a column for each mesh."""
-    table: dict[str, measure.Row] = {}
-    for row in found:
-        own = table.setdefault(row["update"], {"update": row["update"]})
-        own[row["workers"]] = round(row[figure], 2)
-    return list(table.values())
+def enter(tables: dict[str, list[measure.Row]], model: str, row: measure.Row) -> None:
+    """Enters each figure in its table, with a row for each update and a column for each mesh."""
+    for figure in ("bytes a parameter", "modelled ms", "launches"):
+        old = {x["update"]: x for x in tables.get(f"{model}, {figure}", [])}
+        old.setdefault(row["update"], {"update": row["update"]})
+        old[row["update"]][row["workers"]] = round(row[figure], 2)
+        tables[f"{model}, {figure}"] = [old[name] for name in UPDATES if name in old]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -121,12 +122,11 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if missing := h100.missing_packages():
         parser.error(f"the GPU compiler is absent: install {missing}, as docs/domino.md says")
-    tables = {}
+    tables = measure.saved_tables(args.out)
     for model in args.models:
-        found = list(rows(model, args))
-        for figure in ("bytes a parameter", "modelled ms", "launches"):
-            tables[f"{model}, {figure}"] = by_workers(found, figure)
-        measure.save(args.out, tables)
+        for row in rows(model, args):
+            enter(tables, model, row)
+            measure.save(args.out, tables)
     measure.record(args.out, tables)
 
 

@@ -61,6 +61,12 @@ def record(out: Path, tables: Mapping[str, list[Row]], **more: Any) -> None:
     save(out, tables, **more)
 
 
+def saved_tables(path: Path) -> dict[str, list[Row]]:
+    """Returns the tables that `save` wrote, if it has."""
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    return {title: rows for title, rows in saved.items() if isinstance(rows, list)}
+
+
 def save(out: Path, tables: Mapping[str, list[Row]], **more: Any) -> None:
     machine = {
         "device": jax.devices()[0].device_kind,

@@ -1,6 +1,7 @@
 """The Hopper kernels against the XLA reference: in Pallas' interpreter, or on an H100."""
 
 import dataclasses
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from tests.helpers import (
     make_mesh,
     random_tree,
 )
+from tests.sites.helpers import stepper, together
 
 ON_A_CPU = jax.default_backend() == "cpu"
 KERNELS = Backend.INTERPRETER if ON_A_CPU else Backend.MOSAIC
@@ -176,6 +178,7 @@ def distance(ours, expected, start):
 
 
 @needs_the_kernels
+@pytest.mark.long
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_sharded_workers_end_on_the_same_bits_and_can_switch_implementations(name):
     params, grads = random_tree(SHAPES), random_tree(SHAPES, 2, 2, seed=1)
@@ -234,13 +237,37 @@ def test_a_map_that_checks_types_and_arrays_that_xla_partitions_take_xla():
         assert kernel_calls(mapped(False), grads) and not kernel_calls(mapped(True), grads)
         with pytest.warns(UserWarning, match="no axis_name"):
             assert not kernel_calls(lambda grads: step(None, grads), grads)
+    sharded = jax.device_put(grads, jax.NamedSharding(make_mesh(dp=2), P("dp")))
+    with pytest.warns(UserWarning, match="no axis_name"):
+        assert not kernel_calls(lambda grads: step(None, grads), sharded)
+
+
+@needs_the_kernels
+@pytest.mark.long
+def test_a_site_on_the_kernels_shares_a_run_with_one_on_xla(tmp_path, caplog, monkeypatch):
+    decode = mock.Mock(wraps=codec._mosaic().inverse_of_sums)
+    monkeypatch.setattr(codec._mosaic(), "inverse_of_sums", decode)
+    start = {"w": 0.01 * normal(64, 192)}
+
+    def run(seed, implementation):
+        tx = dx.local_demo(0.1, every=2, implementation=implementation)
+        with dx.sites.join(tmp_path, tx, name=implementation, quorum=2, keep_pace=False) as site:
+            step, params = stepper(site.tx), jax.device_put(start)
+            params, state = site.sync(params, site.tx.init(params))
+            for _ in range(6):
+                params, state = site.sync(*step(params, state, {"w": normal(64, 192, seed=seed)}))
+            return state.shared
+
+    ours, theirs = together(lambda: run(1, "mosaic"), lambda: run(2, "xla"))
+    assert decode.called and distance(ours, theirs, start) < 2e-5
+    assert "differ" not in caplog.text
 
 
 def chosen_on(kind, implementation):
     device = make_mesh(dp=1).abstract_mesh.abstract_device
     device = dataclasses.replace(device, device_kind=kind)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-        return backend.choose(implementation, np.zeros(()))
+        return backend.choose(implementation)
 
 
 def test_the_kernels_are_the_default_only_where_they_have_been_verified(monkeypatch):

@@ -54,7 +54,7 @@ def can_run_kernels() -> bool:
     """Whether the first device runs them. A CPU does, in the interpreter of a new enough JAX."""
     try:
         backend.check("mosaic")
-        return backend.choose("mosaic", np.zeros(())) is not backend.Backend.XLA
+        return backend.choose("mosaic") is not backend.Backend.XLA
     except ValueError as error:
         print(f"The kernels are left out: {error}")
         return False

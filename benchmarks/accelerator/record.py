@@ -1,7 +1,6 @@
 """The file of results, which is written after each row, and which a later run goes on with."""
 
 import hashlib
-import json
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -27,8 +26,7 @@ class Record:
     def __init__(self, path: Path, code: str) -> None:
         self._path = path
         self._code = code
-        saved = json.loads(path.read_text()) if path.exists() else {}
-        self.tables = {title: rows for title, rows in saved.items() if isinstance(rows, list)}
+        self.tables = measure.saved_tables(path)
 
     def current(self, title: str) -> list[measure.Row]:
         """Returns a table's rows that were measured with this code."""

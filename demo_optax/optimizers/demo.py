@@ -103,7 +103,7 @@ class Sparse(Exchange):
         decay, alpha = _trees.float32((self.decay, self.alpha))
         momenta = dict(enumerate(state.residual))
         messages, codes, splits, energies = [], [], [], []
-        for bucket, codec, basis in self._buckets(layout, state.count):
+        for bucket, codec, basis in self._buckets(layout, state.count, tree):
             momentum, gradient = bucket.join_tiles(state.residual), bucket.join(tree)
             momentum, message, energy = _compress(
                 codec, basis, momentum, gradient, decay, alpha, self.basis == "random"
@@ -122,7 +122,7 @@ class Sparse(Exchange):
         self, inbox: Payload, state: ScaleByDemoState, layout: Layout, round: Round
     ) -> tuple[Leaves, ScaleByDemoState]:
         """Returns M* = IDCT(mean of the Q), from all workers' payloads."""
-        buckets = self._buckets(layout, state.count)
+        buckets = self._buckets(layout, state.count, [inbox])
         with jax.named_scope("demo_exchange"):
             received = code.unpack(inbox, [(c.tiling.count, c.code) for _, c, _ in buckets])
         weights = None if self._has_equal_workers else round.weights
@@ -149,12 +149,12 @@ class Sparse(Exchange):
         return tiling.choose(split.shape, split.shard_shape, self.chunk_size)
 
     def _buckets(
-        self, layout: Layout, count: jax.Array
+        self, layout: Layout, count: jax.Array, operands: Leaves
     ) -> list[tuple[_buckets.Bucket, TileCodec, bases.Basis]]:
         """Returns each group of leaves that is compressed as one array, its codec and its basis."""
         shardings = [frozenset(sum(split.axes, ())) for split in layout.splits]
         buckets = _buckets.group(list(map(self._tiling, layout.splits)), shardings)
-        chosen = backend.choose(self.implementation if self.basis == "dct" else "xla", count)
+        chosen = backend.choose(self.implementation if self.basis == "dct" else "xla", *operands)
         codecs = []
         for bucket in buckets:
             entries = bucket.tiling.entries

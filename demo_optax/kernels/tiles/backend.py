@@ -33,8 +33,8 @@ def check(implementation: str | None) -> None:
         )
 
 
-def choose(implementation: str | None, x: jax.Array) -> Backend:
-    """Returns what runs the codec on an array that is being traced.
+def choose(implementation: str | None, *operands: jax.Array) -> Backend:
+    """Returns what runs the codec on arrays that are being traced.
 
     Raises:
         ValueError: If the kernels are asked for on another accelerator than theirs.
@@ -42,8 +42,9 @@ def choose(implementation: str | None, x: jax.Array) -> Backend:
     if implementation == "xla" or (implementation is None and not VERIFIED):
         return Backend.XLA
     context = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(x).sharding.mesh if context.empty else context
-    kind = (context.abstract_device or mesh.abstract_device or jax.devices()[0]).device_kind
+    meshes = [context, *(jax.typeof(x).sharding.mesh for x in operands)]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), context)
+    kind = (mesh.abstract_device or jax.devices()[0]).device_kind
     if implementation is None and (kind, jax.__version__) not in VERIFIED:
         return Backend.XLA
     if kind != "cpu" and not _HOPPER.search(kind):
