@@ -249,6 +249,16 @@ def orthogonalize_quickly(leaf: jax.Array, view: View) -> jax.Array:
     return view.leaf(x, leaf.shape)
 
 
+def matmul_in_float32(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Returns a product that is summed in float32. A CPU has no such matmul for bfloat16."""
+    return lax.platform_dependent(
+        a,
+        b,
+        cpu=lambda a, b: a.astype(jnp.float32) @ b.astype(jnp.float32),
+        default=functools.partial(jnp.matmul, preferred_element_type=jnp.float32),
+    )
+
+
 # The scaled iteration maps 1 near 0, and beyond this too near for float32.
 _LEAST_ASSUMED_ROOT = 0.04
 _ROOT_ERROR = 1e-3

@@ -169,21 +169,12 @@ def _from_blocks(x: jax.Array, rows: int) -> jax.Array:
     return x.reshape(len(x), -1, x.shape[3])[:, :rows]
 
 
-def _matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Summed in float32. A CPU has no such matmul for bfloat16."""
-    return lax.platform_dependent(
-        a,
-        b,
-        cpu=lambda *both: jnp.matmul(*_trees.float32(both)),
-        default=functools.partial(jnp.matmul, preferred_element_type=jnp.float32),
-    )
-
-
 def _times(root: jax.Array, x: jax.Array) -> jax.Array:
     """A left factor times the matrices."""
     _, rows, side = root.shape
     return _from_blocks(
-        _matmul(_in_blocks(root, side), _in_blocks(x.astype(root.dtype), side)), rows
+        matrices.matmul_in_float32(_in_blocks(root, side), _in_blocks(x.astype(root.dtype), side)),
+        rows,
     )
 
 
@@ -191,7 +182,7 @@ def _gram(x: jax.Array, like: jax.Array) -> jax.Array:
     """The diagonal blocks of X·Xᵀ, as a left factor."""
     _, rows, side = like.shape
     blocks = _in_blocks(x.astype(like.dtype), side)
-    return _from_blocks(_matmul(blocks, blocks.mT), rows)
+    return _from_blocks(matrices.matmul_in_float32(blocks, blocks.mT), rows)
 
 
 def _root(factor: jax.Array) -> jax.Array:
