@@ -93,7 +93,7 @@ def few_small_leaves(monkeypatch):
 @pytest.mark.parametrize(
     "workers, shapes", [(1, ODD), (3, ODD), (12, ODD), (2, WHOLE_WORDS), (8, WHOLE_WORDS)]
 )
-@pytest.mark.usefixtures("few_small_leaves")
+@pytest.mark.usefixtures("few_small_leaves", "strict_promotion")
 def test_the_exchange_of_large_and_small_leaves(workers, shapes, fused):
     grads = random_tree(shapes, 4, workers)
     zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
@@ -115,6 +115,7 @@ def test_the_exchange_of_large_and_small_leaves(workers, shapes, fused):
 
 @whole_family
 @pytest.mark.long
+@pytest.mark.usefixtures("strict_promotion")
 def test_joining_the_small_leaves_changes_no_step(name, monkeypatch):
     shapes = {"a": (5,), "b": (10, 11), "c": (6, 4), "d": (3, 70), "e": (33,)}
     specs = dict.fromkeys(shapes, P()) | {"b": P("fsdp"), "c": P(None, "fsdp")}

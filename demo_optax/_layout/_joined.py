@@ -7,6 +7,7 @@ blocks. A block then belongs to one leaf, which makes a statistic of each leaf c
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -66,6 +67,25 @@ def from_blocks(blocks: jax.Array, shape: Shape) -> jax.Array:
     return fit(rows.ravel(), size).reshape(shape)
 
 
+def _join_group(leaves: Leaves, segments: int) -> jax.Array:
+    """Returns the blocks of leaves of one size, side by side."""
+    if len(leaves) == 1:
+        return to_blocks(leaves[0], segments)
+    rows = lax.concatenate(fusion.unfused([lax.reshape(x, (1, x.size)) for x in leaves]), 0)
+    blocks = jax.vmap(to_blocks, (0, None), 1)(fusion.unfused(rows), segments)
+    return blocks.reshape(segments, -1, BLOCK)
+
+
+def _split_group(blocks: jax.Array, shapes: Sequence[Shape]) -> Leaves:
+    """Undoes `_join_group` for leaves of these shapes."""
+    if len(shapes) == 1:
+        return [from_blocks(blocks, shapes[0])]
+    size = math.prod(shapes[0])
+    by_leaf = blocks.reshape(len(blocks), len(shapes), -1, BLOCK)
+    rows = jax.vmap(lambda own: from_blocks(own, (size,)), 1)(by_leaf)
+    return list(map(lax.reshape, fusion.cut_at_once(rows[None], [1] * len(shapes)), shapes))
+
+
 @dataclasses.dataclass(frozen=True)
 class Arrangement:
     """Where each leaf lies in a `Joined`.
@@ -109,6 +129,16 @@ class Arrangement:
     def small_blocks(self) -> list[int]:
         """The same for the small leaves alone."""
         return [self.blocks[i] for i in self.small]
+
+    @functools.cached_property
+    def groups(self) -> list[list[int]]:
+        """The small leaves in order. Neighbours of one size that need padding are padded as one."""
+        result = []
+        for size, group in itertools.groupby(self.small, self.sizes.__getitem__):
+            members = list(group)
+            is_padded = size % (self.segments * BLOCK) != 0
+            result += [members] if is_padded else [[i] for i in members]
+        return result
 
     @functools.cached_property
     def owners(self) -> np.ndarray:
@@ -197,9 +227,11 @@ class Joined:
         """Undoes `join`."""
         arrangement = self.arrangement
         leaves = dict(zip(arrangement.large, self.large, strict=True))
-        parts = fusion.cut(self.small, arrangement.small_blocks, axis=1)
-        for i, part in zip(arrangement.small, parts, strict=True):
-            leaves[i] = from_blocks(part, arrangement.shapes[i])
+        counts = [sum(arrangement.blocks[i] for i in group) for group in arrangement.groups]
+        parts = fusion.cut_at_once(self.small, counts)
+        for group, part in zip(arrangement.groups, parts, strict=True):
+            shapes = [arrangement.shapes[i] for i in group]
+            leaves.update(zip(group, _split_group(part, shapes), strict=True))
         return [leaves[i] for i in range(len(leaves))]
 
     @functools.partial(jax.jit, static_argnums=1)
@@ -266,7 +298,8 @@ class Joined:
 def join(leaves: Leaves, arrangement: Arrangement) -> Joined:
     """Joins the small ones among a device's leaves."""
     parts = [jnp.zeros((arrangement.segments, 0, BLOCK), jnp.float32)]
-    parts += [to_blocks(leaves[i], arrangement.segments) for i in arrangement.small]
+    for group in arrangement.groups:
+        parts.append(_join_group([leaves[i] for i in group], arrangement.segments))
     small = fusion.unfused(lax.concatenate(fusion.unfused(parts), 1))
     return Joined(small, [leaves[i] for i in arrangement.large], arrangement)
 

@@ -156,7 +156,7 @@ class Buffers:
         if self.workers == 1:
             # Nothing has travelled, so XLA can take the parts from before they were joined.
             return fusion.cut(words, counts, axis=1)
-        return fusion.cut_at_once(words, counts, axis=1)
+        return fusion.cut_at_once(words, counts)
 
     def _split_scales(self, scales: jax.Array) -> Leaves:
         """Returns scales that broadcast against the words of each array of the server's error."""
@@ -256,9 +256,11 @@ def of(layout: Layout, fused: bool) -> Buffers:
     members = _members(layout, fused)
     # With one worker, no segment can begin inside a leaf.
     end_to_end = layout.workers > 1 and len(members) < len(layout.splits)
-    # A buffer's small leaves are neighbours, so that few runs and scales cover them.
-    small = tuple(i for at in members for i in at if _joined.is_small(layout.splits[i]))
-    whole = Arrangement(layout, small, 1 if end_to_end else layout.workers)
+    # A buffer's small leaves are in its own order, so that each of its segments begins only once.
+    small = [i for at in members for i in at if _joined.is_small(layout.splits[i])]
+    if not end_to_end:
+        small.sort(key=lambda i: math.prod(layout.splits[i].shard_shape))
+    whole = Arrangement(layout, tuple(small), 1 if end_to_end else layout.workers)
     served_splits = tuple(served_split(split, layout.workers) for split in layout.splits)
-    served = Arrangement(dataclasses.replace(layout, splits=served_splits), small, 1)
+    served = Arrangement(dataclasses.replace(layout, splits=served_splits), whole.small, 1)
     return (_EndToEnd if end_to_end else Buffers)(members, whole, served)

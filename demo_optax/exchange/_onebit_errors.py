@@ -104,9 +104,8 @@ def _join_scales(scales: Leaves) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _split_scales(worker: jax.Array, server: jax.Array, like: Leaves) -> Leaves:
-    pairs = fusion.cut(jnp.stack([worker, server], axis=1), [1] * len(like))
-    # No scale is negative. A GPU merges these kernels, but would launch one for each bare slice.
-    return [lax.abs(pair).reshape(old.shape) for pair, old in zip(pairs, like, strict=True)]
+    pairs = fusion.cut_at_once(jnp.stack([worker, server]), [1] * len(like))
+    return [lax.reshape(pair, old.shape) for pair, old in zip(pairs, like, strict=True)]
 
 
 def unsent(value: Array, scale: Array) -> Array:

@@ -37,9 +37,9 @@ def read(strings: jax.Array, pieces: Sequence[Piece]) -> jax.Array:
             parts.append(fit(strings[:, start // BLOCK : word_count(start + length)], words))
         return fusion.unfused(lax.concatenate(fusion.unfused(parts), 1))
     index, shift, _ = _places(pieces)
-    low = strings.at[:, index].get(mode="clip") >> shift
-    # XLA defines a shift by 32 to give zero.
-    high = strings.at[:, index + 1].get(mode="clip") << (BLOCK - shift)
+    low = strings.at[:, index].get(mode="clip") >> shift[None]
+    # In two steps, since a shift by all 32 bits is not defined.
+    high = strings.at[:, index + 1].get(mode="clip") << 1 << (BLOCK - 1 - shift[None])
     return fusion.unfused(low | high)
 
 
@@ -58,10 +58,10 @@ def write(words: jax.Array, pieces: Sequence[Piece], size: int) -> jax.Array:
         parts.append(jnp.zeros((1, size - end), jnp.uint32))
         return fusion.unfused(lax.concatenate(fusion.unfused(parts), 1))
     index, shift, bits = _places(pieces)
-    kept = words[0] & ~(np.uint32(2**BLOCK - 1) << bits)
+    kept = jnp.where(bits < BLOCK, words[0] & ((1 << bits % BLOCK) - 1), words[0])
     # The pieces share no bit, so a sum joins them, and is the same in any order.
     string = jnp.zeros(size, jnp.uint32).at[index].add(kept << shift, mode="drop")
-    return string.at[index + 1].add(kept >> (BLOCK - shift), mode="drop")[None]
+    return string.at[index + 1].add(kept >> 1 >> (BLOCK - 1 - shift), mode="drop")[None]
 
 
 def _are_aligned(pieces: Sequence[Piece]) -> bool:

@@ -81,34 +81,46 @@ def cut(x: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Array]:
 
     On a CPU the offsets are hidden from the compiler, so that parts of one size share a kernel.
     """
-    starts = [0, *itertools.accumulate(sizes)][:-1]
+    return _cut(x, sizes, axis, elsewhere=_slices)
 
-    def static(x: jax.Array) -> list[jax.Array]:
-        pairs = zip(starts, sizes, strict=True)
-        return [lax.slice_in_dim(x, start, start + size, axis=axis) for start, size in pairs]
 
-    def dynamic(x: jax.Array) -> list[jax.Array]:
-        x = lax.optimization_barrier(x)
-        # Without x, so that all arrays that are cut alike share these offsets.
-        start, one = lax.optimization_barrier((np.uint32(0), np.uint32(1)))
-        parts = []
-        for size in sizes:
-            parts.append(lax.dynamic_slice_in_dim(x, start, size, axis))
-            # XLA would fuse a constant offset into the kernel. It fuses no division with two users.
-            start = lax.div(start + np.uint32(size), one)
-        return parts
+def cut_at_once(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
+    """Returns `cut`'s parts of axis 1. If a GPU copies them, it needs one launch for each size."""
+    return _cut(x, sizes, 1, elsewhere=_merging_slices)
 
+
+def _cut(
+    x: jax.Array, sizes: Sequence[int], axis: int, elsewhere: Callable[..., list[jax.Array]]
+) -> list[jax.Array]:
+    """Cuts at hidden offsets on a CPU, if that saves kernels, and with `elsewhere` if not."""
     if len(set(sizes)) == len(sizes) or math.prod(x.shape) >= 2**31:
-        return static(x)
-    return lax.platform_dependent(x, cpu=dynamic, default=static)
+        return _slices(x, sizes, axis)
+    on_a_cpu = functools.partial(_slices_at_hidden_offsets, sizes=sizes, axis=axis)
+    default = functools.partial(elsewhere, sizes=sizes, axis=axis)
+    return lax.platform_dependent(x, cpu=on_a_cpu, default=default)
 
 
-def cut_at_once(x: jax.Array, sizes: Sequence[int], axis: int = 0) -> list[jax.Array]:
-    """Returns the same parts as `cut`. If a GPU copies them, it needs one launch for each size.
+def _slices(x: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]:
+    pairs = zip(itertools.accumulate(sizes), sizes, strict=True)
+    return [lax.slice_in_dim(x, end - size, end, axis=axis) for end, size in pairs]
 
-    XLA:GPU gives each bare slice a kernel, but merges slices of a reshaped array.
-    """
-    return [part.squeeze(-1) for part in cut(x[..., None], sizes, axis)]
+
+def _merging_slices(x: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]:
+    # XLA:GPU gives each bare slice a kernel, but merges slices of a reshaped array.
+    reshaped = lax.expand_dims(lax.optimization_barrier(x), [x.ndim])
+    return [lax.squeeze(part, [x.ndim]) for part in _slices(reshaped, sizes, axis)]
+
+
+def _slices_at_hidden_offsets(x: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]:
+    x = lax.optimization_barrier(x)
+    # Without x, so that all arrays that are cut alike share these offsets.
+    start, one = lax.optimization_barrier((np.uint32(0), np.uint32(1)))
+    parts = []
+    for size in sizes:
+        parts.append(lax.dynamic_slice_in_dim(x, start, size, axis))
+        # XLA would fuse a constant offset into the kernel. It fuses no division with two users.
+        start = lax.div(lax.add(start, np.uint32(size)), one)
+    return parts
 
 
 def aliases(x: jax.Array, count: int) -> list[jax.Array]:

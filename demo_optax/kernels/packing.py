@@ -46,15 +46,6 @@ def unpack(packed: jax.Array, bits: int, count: int) -> jax.Array:
     return functools.reduce(operator.or_, shifted).reshape(len(packed), -1)[:, :count]
 
 
-def unpack_bits(packed: jax.Array, count: int) -> jax.Array:
-    """`unpack` for single bits in the last axis, as uint8."""
-    runs = packed[..., None, :]
-    runs = (
-        runs >> lax.broadcasted_iota(jnp.uint8, (1,) * (runs.ndim - 2) + (8, 1), runs.ndim - 2)
-    ) & 1
-    return fusion.unfused(runs).reshape(*packed.shape[:-1], -1)[..., :count]
-
-
 def split(rows: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     """Cuts the last axis into parts of the given sizes."""
     return list(lax.split(rows, sizes, rows.ndim - 1)) if sizes else []

@@ -154,6 +154,7 @@ def _compression_step(lamb: _Settings, state: State, grads: Joined, params: Join
     fresh_nu = fusion.unfused(adam.second_moment(state.fresh_nu, implied_grads))
     state = state._replace(phase=Phase.ONEBIT.array, mu=mu, fresh_nu=fresh_nu, errors=errors)
     factor = _next_factors(lamb, state, params)
+    # The same momentum again, which may now take the old one's place in memory.
     mu = scaled_mu.scale(fusion.once_computed(factor, 1 / scales))
     return state._replace(mu=mu, layers=state.layers._replace(factor=factor))
 
@@ -191,8 +192,8 @@ def _update(lamb: _Settings, state: State, grads: Joined, params: Joined) -> tup
     """Takes the step of the current phase, and returns −η·c·u and the new state."""
     state = state._replace(count=optax.safe_increment(state.count))
     frozen = state.count > lamb.freeze_step
-    state = only_if(~frozen, lambda old: _warmup_step(lamb, old, grads), state)
     state = only_if(frozen, lambda old: _compression_step(lamb, old, grads, params), state)
+    state = only_if(~frozen, lambda old: _warmup_step(lamb, old, grads), state)
     layers = _branches.cond(
         frozen & _is_measured(state.layers),
         lambda: _adjust_trust_ratios(lamb, state.layers),

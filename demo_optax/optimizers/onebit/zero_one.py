@@ -118,6 +118,7 @@ def _exchange_gradients(settings: _Settings, state: State, grads: Joined) -> Sta
 @branch("onebit", WARMUP_ONLY)
 def _drop_errors(settings: _Settings, state: State, grads: Joined) -> State:
     """Drops the gradients' errors before the second phase, which exchanges something else."""
+    del grads
     return state._replace(errors=state.errors.zeroed())
 
 
@@ -154,11 +155,12 @@ def _sync_step(settings: _Settings, state: State, grads: Joined) -> State:
     """Moves this worker, and replaces all workers' progress by its 1-bit mean."""
     adam = settings.adam
     state = _move_locally(settings, state, _next_mu_offset(adam, state, grads))
-    # The paper's u: the sum of the local momenta, each times its rate, with the sign of a step.
+    # The paper's u: the sum of the local momenta, each times its learning rate, negated.
     progress = optax.tree.mul(state.offset, adam.safe_root(state.variance))
     progress, errors = onebit.mean(progress, state.errors, adam.axis_name)
     # The momentum that makes the mean progress in one step, at the sum of the learning rates.
     mu = optax.tree.scale(-adam.correction(adam.b1, state.count) / state.rate_sum, progress)
+    # The old offsets are needed until the scales are known.
     offset, mu_offset = fusion.zeros_once_computed(
         errors.worker_scales.sum(), like=(state.offset, state.mu_offset)
     )
@@ -181,6 +183,7 @@ def _update(settings: _Settings, state: State, grads: Joined) -> tuple[Joined, S
     # A window whose learning rates are all zero has no progress to share.
     exchange_due = (count % state.exchange_interval.steps == 0) & (rate_sum > 0)
 
+    # In the first phase all workers share one momentum. In the second, each has its own.
     steps = [
         (first_phase & refresh_due, _refresh_variance),
         (first_phase & ~refresh_due, _exchange_gradients),
@@ -234,7 +237,7 @@ def zero_one_adam(
         var_update_scaler: The interval between refreshes doubles after this many refreshes.
         local_step_clipper: The longest interval between exchanges.
         max_update: A bound on each entry of `m / (√v + ε)` from the first compressed step on. An
-            exchange moves no entry by more than this times the sum of the rates that it covers.
+            exchange moves no entry by more than this times the sum of the learning rates in it.
             What it cuts off is lost to the momentum too, so it is looser than 1-bit Adam's.
 
     Returns:
