@@ -60,7 +60,7 @@ def test_the_count_follows_slices_loops_branches_and_matmuls():
         ("DeMo, kernels", 24),
         ("DeMo, XLA", 68),
         # Its target is 90. docs/methods.md says why it moves more.
-        ("local_demo, XLA", 122),
+        ("local_demo, XLA", 123),
     ],
 )
 def test_an_update_of_the_transformer_keeps_its_budget(update, budget):

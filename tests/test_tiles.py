@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from demo_optax.kernels import packing
-from demo_optax.kernels.tiles import slabs, tiling, topk
+from demo_optax.kernels.tiles import slabs, tiling, topk, xla
 
 
 def test_packed_fields_come_back():
@@ -63,3 +63,23 @@ def test_flattening_keeps_each_tile_and_their_order():
 @pytest.mark.parametrize("rows, expected", [(64, 64), (1024, 128), (786, 131), (787, 1)])
 def test_an_accelerators_slab_divides_the_rows_and_is_not_needlessly_small(rows, expected):
     assert slabs._accelerator_rows(rows, 2**16, 2**23) == expected
+
+
+@pytest.mark.parametrize("by_senders", [False, True])
+def test_many_workers_sums_do_not_depend_on_their_order(by_senders):
+    rng, rows = np.random.default_rng(0), tiling.Tiling((4, 64), (1, 64), (8, 8))
+    indices = np.int32(rng.random((4, 64, 64)).argsort()[..., :20])
+    sizes = np.float32([0, 1e-25, 1, 1e30])[:, None, None]
+    addends = sizes * rng.standard_normal(indices.shape, np.float32)
+    weights = np.broadcast_to(np.float32(rng.uniform(0.5, 1, (64, 1))), indices.shape)
+
+    def mean(scatter, order):
+        own = [x[:, order] for x in (indices, addends, weights)]
+        received = xla._Received(*own[:2], own[2] if by_senders else None, np.float32(48))
+        return np.asarray(jax.jit(scatter, static_argnums=1)(received, rows))
+
+    orders = (np.arange(64), rng.permutation(64))
+    rounded, shuffled = (mean(xla._scatter_rounded, order) for order in orders)
+    exact, other = (mean(xla._scatter_in_turn, order) for order in orders)
+    assert rounded.tobytes() == shuffled.tobytes() and exact.tobytes() != other.tobytes()
+    assert np.all(np.abs(rounded - exact) <= 1e-5 * sizes[:, 0])

@@ -1,6 +1,6 @@
 """The tile codec's operations in plain JAX. They run everywhere, and specify the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,6 +15,8 @@ from demo_optax.kernels.tiles.tiling import Tiling
 _MOST_OUTER_PRODUCTS = 32
 # Comparing all pairs of this many costs as much as the inverse transform of a 64×64 tile.
 _MOST_MERGED = 1024
+# From so many workers on, a scatter for each one takes too many launches.
+_FEWEST_WORKERS_TO_ROUND = 4
 
 
 def transform(x: jax.Array, tiling: Tiling, basis: Basis) -> jax.Array:
@@ -55,7 +57,7 @@ def mean(
     averaged only over the workers that sent it.
     """
     _, workers, k = indices.shape
-    each = jnp.broadcast_to(weights[None, :, None], values.shape)
+    each = jnp.broadcast_to(weights[None, :, None], (1, workers, k))
     received = _Received(indices, values * each, each if by_senders else None, weights.sum())
 
     def from_tiles(tiles: jax.Array) -> jax.Array:
@@ -65,7 +67,13 @@ def mean(
         return from_tiles(bases.inverse(_scatter_in_turn(received, tiling.by_rows()), basis))
 
     def on_an_accelerator() -> jax.Array:
-        scatter = _scatter_at_once if 1 < workers <= _MOST_MERGED // k else _scatter_in_turn
+        # Each of these ways gives the same bits in whatever order a GPU adds.
+        if 1 < workers <= _MOST_MERGED // k:
+            scatter = _scatter_merged
+        elif basis and workers >= _FEWEST_WORKERS_TO_ROUND:
+            scatter = _scatter_rounded
+        else:
+            scatter = _scatter_in_turn
         if not basis or not tiling.has_plain_rectangles:
             return from_tiles(bases.inverse(scatter(received, tiling.by_rows()), basis))
         left, right = basis
@@ -86,7 +94,7 @@ class _Received(NamedTuple):
     Attributes:
         indices: Each coefficient's place in its tile.
         addends: Its value times its sender's weight.
-        weights: Its sender's weight, or None if each sum is divided by `total_weight`.
+        weights: Its sender's weight, in one row for all tiles, or None if each sum is divided by `total_weight`.
         total_weight: The sum of all workers' weights.
     """
 
@@ -109,7 +117,7 @@ def _divisors(received: _Received) -> jax.Array:
     if received.weights is None:
         return received.total_weight
     indices = _by_tile(received.indices)
-    # XLA would store all pairs if this shared its comparison with `_scatter_at_once`.
+    # XLA would store all pairs if this shared its comparison with `_scatter_merged`.
     is_equal = (indices[:, :, None] ^ indices[:, None, :]) == 0
     return _positive(jnp.where(is_equal, _by_tile(received.weights)[:, None], 0).sum(axis=2))
 
@@ -131,7 +139,7 @@ def _positions(indices: jax.Array, tiling: Tiling) -> tuple[jax.Array, jax.Array
     return rows, lax.rem(tiles, jnp.int32(across)) * width + lax.rem(indices, jnp.int32(width))
 
 
-def _scatter_at_once(received: _Received, tiling: Tiling) -> jax.Array:
+def _scatter_merged(received: _Received, tiling: Tiling) -> jax.Array:
     """Returns the matrix of mean coefficients, from one scatter for all workers.
 
     Equal indices are summed first and all write that sum, so a GPU's order cannot matter.
@@ -141,6 +149,27 @@ def _scatter_at_once(received: _Received, tiling: Tiling) -> jax.Array:
     sums = jnp.where(is_equal, _by_tile(received.addends)[:, None], 0).sum(axis=2)
     places = jnp.zeros(tiling.shape, jnp.float32).at[_positions(indices, tiling)]
     return places.set(sums / _divisors(received), mode="promise_in_bounds")
+
+
+def _scatter_rounded(received: _Received, tiling: Tiling) -> jax.Array:
+    """Returns nearly the same matrix, from one scatter of addends whose sums are exact.
+
+    With 64 workers, they are rounded by about 2⁻¹⁸ of their tile's largest. That suits only a tile
+    that is then transformed, which mixes its large coefficients into each entry anyway.
+    """
+
+    def scatter(addends: jax.Array) -> jax.Array:
+        # A worker adds to an index at most once, so no sum is beyond this.
+        bound = jnp.abs(addends).max(axis=2, keepdims=True).sum(axis=1, keepdims=True)
+        # float32 holds each multiple of this power of two, up to twice the bound.
+        exponent = jnp.maximum((lax.bitcast_convert_type(bound, jnp.int32) >> 23) - 22, 1)
+        unit = lax.bitcast_convert_type(exponent << 23, jnp.float32)
+        multiples = jnp.round(addends / unit) * unit
+        positions = _positions(_by_tile(received.indices), tiling)
+        places = jnp.zeros(tiling.shape, jnp.float32).at[positions]
+        return places.add(_by_tile(multiples), mode="promise_in_bounds")
+
+    return _mean_from_sums(scatter, received, tiling)
 
 
 def _scatter_in_turn(received: _Received, tiling: Tiling) -> jax.Array:
@@ -157,6 +186,13 @@ def _scatter_in_turn(received: _Received, tiling: Tiling) -> jax.Array:
         first, _ = add(jnp.zeros(tiling.shape, jnp.float32), (indices[0], addends[0]))
         return lax.scan(add, first, (indices[1:], addends[1:]))[0]
 
+    return _mean_from_sums(scatter, received, tiling)
+
+
+def _mean_from_sums(
+    scatter: Callable[[jax.Array], jax.Array], received: _Received, tiling: Tiling
+) -> jax.Array:
+    """Returns the mean coefficients, given a function that sums addends at their indices."""
     divisors = received.total_weight
     if received.weights is not None:
         places = scatter(received.weights).at[_positions(_by_tile(received.indices), tiling)]
