@@ -43,7 +43,7 @@ def seconds(name: str, model: str) -> measure.Row:
 
 def main() -> None:
     parser = measure.parser(__doc__, "compile_time")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["ResNet-50", "transformer"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["ResNet-50"])
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=OPTIMIZERS)
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 4)

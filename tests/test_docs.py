@@ -106,6 +106,12 @@ def test_the_readmes_figures_are_the_records():
     gaps = numbers(r"level with AdamW, or ([\d.]+) ahead with .*? ends ([\d.]+) ahead")
     assert losses[0] == pytest.approx(adamw, abs=0.01)
     assert gaps == pytest.approx([adamw - loss for loss in losses[1:]], abs=0.0011)
+    moved = [
+        row("gpu_bytes.json", "transformer, bytes a parameter", name)[workers]
+        for name, workers in (("DeMo, kernels", "8"), ("DeMo, XLA", "8"), ("AdamW", "1"))
+    ]
+    found = numbers(r"moves (\d+) bytes a parameter .*? and (\d+) without, .*? moves (\d+)")
+    assert found == pytest.approx(moved, abs=0.5)
     dense, *sites = (x["step, s"] for x in pages.rows("accelerator.json", "A site"))
     times = numbers(r"([\d.]+)× AdamW's time, or ([\d.]+)×")
     assert times == pytest.approx([x / dense for x in sites], abs=0.005)
@@ -237,7 +243,7 @@ def test_the_linen_example_learns_on_few_bytes(tmp_path):
     [
         ("speed --width 64 --rounds 1", "speed_jax_0.10"),
         ("speed --muon --width 64 --rounds 1", "speed_muon"),
-        ("compile_time --leaves 1", "compile_time"),
+        ("compile_time --models tiny", "compile_time"),
         ("domino_speed --layers 1 --rounds 1", "domino_speed"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The array maths of the optimizers. Arrays go in and out, with no trees and no collectives.
+"""The array maths of the optimizers. It knows nothing of a model, and has no collectives.
 
-Only this package chooses between implementations by platform.
+Among their code, only this package chooses between implementations by platform.
 """

@@ -94,7 +94,8 @@ class _Received(NamedTuple):
     Attributes:
         indices: Each coefficient's place in its tile.
         addends: Its value times its sender's weight.
-        weights: Its sender's weight, in one row for all tiles, or None if each sum is divided by `total_weight`.
+        weights: Its sender's weight, in one row for all tiles. With None, each sum is divided by
+            `total_weight`.
         total_weight: The sum of all workers' weights.
     """
 

@@ -192,6 +192,7 @@ def _update(lamb: _Settings, state: State, grads: Joined, params: Joined) -> tup
     """Takes the step of the current phase, and returns −η·c·u and the new state."""
     state = state._replace(count=optax.safe_increment(state.count))
     frozen = state.count > lamb.freeze_step
+    # In the other order, JAX 0.11 crashed in a CPU's all-reduce after loading a cached program.
     state = only_if(frozen, lambda old: _compression_step(lamb, old, grads, params), state)
     state = only_if(~frozen, lambda old: _warmup_step(lamb, old, grads), state)
     layers = _branches.cond(
