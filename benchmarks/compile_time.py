@@ -47,9 +47,9 @@ def main() -> None:
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=OPTIMIZERS)
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 4)
-    seconds("adamw", "tiny")  # starts the compiler
     tables = {}
     for model in args.models:
+        seconds("adamw", model)  # A first run also starts the compiler, which would flatter us.
         rows = [seconds(name, model) for name in dict.fromkeys(["adamw", *args.optimizers])]
         rows = [row | {"× AdamW": row["both"] / rows[0]["both"]} for row in rows]
         tables[f"Seconds for {model}"] = rows

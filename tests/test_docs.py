@@ -241,7 +241,7 @@ def test_the_linen_example_learns_on_few_bytes(tmp_path):
 @pytest.mark.parametrize(
     "command, record",
     [
-        ("speed --width 64 --rounds 1", "speed_jax_0.10"),
+        ("speed --width 64 --rounds 1", "speed_jax_0.11"),
         ("speed --muon --width 64 --rounds 1", "speed_muon"),
         ("compile_time --models tiny", "compile_time"),
         ("domino_speed --layers 1 --rounds 1", "domino_speed"),
