@@ -66,7 +66,9 @@ def test_a_timed_worker_decodes_as_many_payloads_as_there_are_workers():
 
 
 @pytest.mark.slow
-def test_all_parts_give_one_record_and_a_second_run_measures_nothing(tmp_path):
+@pytest.mark.timeout(900)
+def test_all_parts_give_one_record_and_a_second_run_measures_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     arguments = ["--tiny", "--out", str(tmp_path / "record.json")]
     command.main(arguments)
     saved = json.loads((tmp_path / "record.json").read_text())

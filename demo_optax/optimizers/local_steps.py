@@ -135,9 +135,7 @@ def _update(
         # Outside any branch, and independent of the gradients, so that it can overlap.
         state = state._replace(flight=transport.fly(state.flight, phase))
     own = equations.step(recipe, *views(state), grads, state.count, extra)
-    # No branch reads the inner state, and carrying it through them would slow the compiler.
-    inner = own.inner
-    state = state._replace(progress=own.progress, inner=None)
+    state = state._replace(progress=own.progress, inner=own.inner)
 
     def land(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
         own, shared = views(state)
@@ -185,7 +183,10 @@ def _update(
         update, state = _branches.cond(timing.sends(phase), exchange, stay_local, state)
     lookahead = jnp.array(recipe.lookahead, jnp.float32)
     position = _axis.index(recipe.axis_name)
-    state = state._replace(inner=inner, lookahead=lookahead, position=position)
+    state = state._replace(lookahead=lookahead, position=position)
+    if timing.overlap == timing.every:
+        # Without this, XLA:GPU schedules only small kernels beside the part that is in flight.
+        state = jax.tree.map(lax.optimization_barrier, state)
     return _final.mark(_trees.as_updates(update, params)), state
 
 
