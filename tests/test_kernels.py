@@ -12,6 +12,7 @@ import scipy.fft
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
+from benchmarks.gpu_updates import RECIPE
 from demo_optax.kernels.tiles import backend, bases, codec, tiling
 from demo_optax.kernels.tiles.backend import Backend
 from demo_optax.kernels.tiles.code import Code
@@ -158,7 +159,6 @@ def test_the_decoder_keeps_zeros_and_shows_a_nan_in_its_own_tile(sign):
 
 SHAPES = {"w": (128, 120), "layers": (2, 64, 128), "thin": (200, 3), "bias": (70,)}
 SPECS = {"w": P("fsdp"), "layers": P(None, None, "fsdp"), "thin": P(), "bias": P()}
-RECIPE = {"update_rule": "local_muon", "top_k": 17, "value_bits": 1, "average": "workers"}
 INJECTED = optax.inject_hyperparams(dx.demo, static_args=("top_k", "chunk_size", "value_bits"))
 OPTIMIZERS = {
     "demo": lambda **more: INJECTED(0.1, decay=0.9, alpha=0.5, top_k=8, **more),

@@ -20,7 +20,6 @@ class Bucket:
 
     members: tuple[int, ...]
     tilings: tuple[Tiling, ...]
-    kind: Hashable
 
     @property
     def tiling(self) -> Tiling:
@@ -74,6 +73,4 @@ def group(
                 groups.append(members)
             members.append(i)
             filling[tiling.sides, kind] = members, used + entries
-    return [
-        Bucket(tuple(group), tuple(tilings[i] for i in group), kinds[group[0]]) for group in groups
-    ]
+    return [Bucket(tuple(group), tuple(tilings[i] for i in group)) for group in groups]
