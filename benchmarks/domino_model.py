@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from benchmarks.shapes import on_mesh
 from demo_optax import nn
+from demo_optax.gpus import on_mesh
 from demo_optax.nn import _llama
 
 # The tile count of each variant. XLA's own gets the same weights and no shard_map.

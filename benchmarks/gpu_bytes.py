@@ -14,9 +14,10 @@ import jax
 import optax
 
 import demo_optax as dx
-from benchmarks import h100, launches, measure, shapes
+from benchmarks import launches, measure, shapes
 from benchmarks.gpu_updates import UPDATES
 from benchmarks.launches import Launch
+from demo_optax import gpus
 
 MODELS = {
     "transformer": shapes.named_olmo(1024),
@@ -26,9 +27,9 @@ MODELS = {
 }
 MESHES = {
     "1": {"dp": 1},
-    "8": {"dp": 8},
+    "8": {"dp": 8, "per_host": 4},
     "64": {"dp": 64},
-    "2×4": {"dp": 2, "fsdp": 4},
+    "2×4": {"dp": 2, "fsdp": 4, "per_host": 4},
 }
 
 
@@ -42,7 +43,7 @@ def _fsdp_spec(leaf: jax.ShapeDtypeStruct, shards: int) -> jax.P:
 
 def compiled(tx: optax.GradientTransformation, model: str, workers: str) -> launches.Program:
     """Compiles the update under `distribute`, and applying it, with donation."""
-    mesh = h100.mesh(**MESHES[workers])
+    mesh = gpus.mesh(**MESHES[workers])
     shards = mesh.shape.get("fsdp", 1)
     specs = jax.tree.map(lambda leaf: _fsdp_spec(leaf, shards), MODELS[model])
     tx = dx.distribute(tx, mesh, "dp", param_specs=specs)
@@ -53,9 +54,7 @@ def compiled(tx: optax.GradientTransformation, model: str, workers: str) -> laun
 
     grads, state, params = shapes.update_arguments(tx, MODELS[model], mesh, specs)
     placed = jax.tree.map(lambda leaf: leaf.sharding, (params, state))
-    program = h100.compile_step(
-        step, params, state, grads, donate_argnums=(0, 1), out_shardings=placed
-    )
+    program = gpus.compile(step, params, state, grads, donate_argnums=(0, 1), out_shardings=placed)
     return launches.Program(program.as_text())
 
 
@@ -120,7 +119,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--workers", nargs="+", choices=MESHES, default=MESHES)
     parser.add_argument("--explain", action="store_true", help="prints where the bytes go")
     args = parser.parse_args(argv)
-    if missing := h100.missing_packages():
+    if missing := gpus.missing_packages():
         parser.error(f"the GPU compiler is absent: install {missing}, as docs/domino.md says")
     tables = measure.saved_tables(args.out)
     for model in args.models:

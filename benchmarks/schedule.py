@@ -6,20 +6,23 @@ import time
 import jax
 
 import demo_optax as dx
-from benchmarks import h100, measure
+from benchmarks import measure
 from benchmarks.domino_model import VARIANTS, Workload
+from demo_optax import gpus
 
 # 60% of the dense bfloat16 peak, and NVLink's bits a second each way, from NVIDIA's data sheets.
 CARDS = {
     "h100": {"flops": 0.6 * 989e12, "bandwidth": 8 * 450e9, "latency": 10e-6},
     "a100": {"flops": 0.6 * 312e12, "bandwidth": 8 * 300e9, "latency": 10e-6},
 }
+# It is on by default for H100s.
+A100_FLAGS = {"xla_gpu_enable_latency_hiding_scheduler": True}
 KINDS = {"tensor": Workload(remat=True), "sequence": Workload(remat=True, sequence_parallel=True)}
 
 
 def traffic(workload: Workload, tiles: int | None, card: str) -> dx.Traffic:
-    step = workload.step(tiles, h100.mesh(card, hosts=1, tp=8))
-    return dx.traffic(h100.compile_step(*step, flags=h100.A100_FLAGS if card == "a100" else None))
+    step = workload.step(tiles, gpus.mesh(card, tp=8))
+    return dx.traffic(gpus.compile(*step, flags=A100_FLAGS if card == "a100" else None))
 
 
 def overlap(card: str, kind: str) -> list[measure.Row]:
@@ -51,7 +54,7 @@ def compile_time(layers: int) -> measure.Row:
 def main() -> None:
     parser = measure.parser(__doc__, "schedule")
     args = parser.parse_args()
-    if missing := h100.missing_packages():
+    if missing := gpus.missing_packages():
         parser.error(f"the GPU compiler is absent: install {missing}, as docs/domino.md says")
     tables = {
         "Overlap": [row for card in CARDS for kind in KINDS for row in overlap(card, kind)],

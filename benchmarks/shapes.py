@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 import demo_optax as dx
+from demo_optax.gpus import on_mesh
 
 REPLICATED = jax.P()
 
@@ -101,15 +102,6 @@ def llama(size: str, scanned: bool = True, mesh: Any = None) -> dict[str, Any]:
         "norm": array((width,)),
         "head": array((width, vocabulary), -2),
     }
-
-
-def on_mesh(tree: Any, mesh: jax.sharding.Mesh, specs: Any) -> Any:
-    """Abstract arrays like those of `tree`, sharded by `specs`, which may be a prefix of it."""
-
-    def place(leaf: Any, spec: jax.P) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax.NamedSharding(mesh, spec))
-
-    return jax.tree.map(place, tree, jax.tree.broadcast(specs, tree))
 
 
 def update_arguments(

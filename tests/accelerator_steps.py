@@ -13,8 +13,8 @@ from lm.model import LanguageModel
 
 import demo_optax as dx
 from benchmarks.domino_model import Classic
-from benchmarks.shapes import on_mesh
 from demo_optax import domino
+from demo_optax.gpus import on_mesh
 
 # The function, and the specs of x, w and the result.
 MATMULS = {

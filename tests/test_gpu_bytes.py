@@ -10,19 +10,20 @@ import jax.numpy as jnp
 import pytest
 
 import demo_optax as dx
-from benchmarks import gpu_bytes, h100, launches, shapes
+from benchmarks import gpu_bytes, launches, shapes
+from demo_optax import gpus
 from tests.launch import environment
 
 pytestmark = pytest.mark.skipif(
-    bool(h100.missing_packages()) or jax.__version_info__ < (0, 11),
+    bool(gpus.missing_packages()) or jax.__version_info__ < (0, 11),
     reason="it needs the GPU compiler (see docs/domino.md), and JAX 0.10 copies around branches",
 )
 MILLION = 2**20
 
 
 def launches_of(fn, *arguments, branches=(), **options):
-    arguments = shapes.on_mesh(arguments, h100.mesh(dp=1), jax.P())
-    text = h100.compile_step(fn, *arguments, **options).as_text()
+    arguments = shapes.on_mesh(arguments, gpus.mesh(dp=1), jax.P())
+    text = gpus.compile(fn, *arguments, **options).as_text()
     return launches.Program(text).launches(branches)
 
 
@@ -72,9 +73,9 @@ def test_an_update_of_the_transformer_keeps_its_budget(update, budget):
 
 def kernels_of(tx, params, specs=shapes.REPLICATED, **sizes):
     """How many encoders and decoders the compiled update launches."""
-    mesh = h100.mesh(**sizes)
+    mesh = gpus.mesh(per_host=4, **sizes)
     tx = dx.distribute(tx, mesh, "dp", param_specs=specs)
-    compiled = h100.compile_step(tx.update, *shapes.update_arguments(tx, params, mesh, specs))
+    compiled = gpus.compile(tx.update, *shapes.update_arguments(tx, params, mesh, specs))
     found = launches.Program(compiled.as_text()).launches(["sync"])
     sources = [x.instruction.attributes for x in found if x.kind == "kernel"]
     return [sum(name in x for x in sources) for name in ("encode_tiles", "decode_tiles")]

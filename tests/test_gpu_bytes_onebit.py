@@ -3,12 +3,13 @@
 import jax
 import pytest
 
-from benchmarks import gpu_bytes, h100, shapes
+from benchmarks import gpu_bytes, shapes
+from demo_optax import gpus
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(
-        bool(h100.missing_packages()) or jax.__version_info__ < (0, 11),
+        bool(gpus.missing_packages()) or jax.__version_info__ < (0, 11),
         reason="it needs the GPU compiler (see docs/domino.md), and JAX 0.11",
     ),
 ]

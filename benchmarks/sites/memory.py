@@ -10,7 +10,8 @@ import numpy as np
 import optax
 
 import demo_optax as dx
-from benchmarks import h100, measure, shapes
+from benchmarks import measure, shapes
+from demo_optax import gpus
 from demo_optax._base import _host, _trees
 from demo_optax.rounds import codec
 from demo_optax.rounds.equations import Shared
@@ -56,8 +57,8 @@ def placed(tree: Any, params: Any) -> Any:
 
 def extra(compiled: jax.stages.Compiled) -> int:
     """What a program needs beside its arguments."""
-    memory = compiled.memory_analysis()
-    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    memory = gpus.memory(compiled)
+    return memory.temporaries + memory.outputs
 
 
 def compiled_step(tx: optax.GradientTransformation, params: Any) -> jax.stages.Compiled:
@@ -70,7 +71,7 @@ def compiled_step(tx: optax.GradientTransformation, params: Any) -> jax.stages.C
     state = placed(jax.eval_shape(tx.init, params), params)
     shardings = jax.tree.map(lambda x: x.sharding, (params, state))
     options = {"donate_argnums": (0, 1), "out_shardings": shardings}
-    return h100.compile_step(step, params, state, params, **options)
+    return gpus.compile(step, params, state, params, **options)
 
 
 def site_tx(tx: Any, params: Any) -> optax.GradientTransformation:
@@ -87,9 +88,7 @@ def sync_programs(tx: Any, params: Any, donate: bool) -> Iterator[tuple[str, int
         return replicated(jax.ShapeDtypeStruct(shape, dtype), specs=jax.P())
 
     def needs(fn: Callable[..., Any], like: Any, *args: Any) -> int:
-        return extra(
-            h100.compile_jitted(cache.jitted(fn, like, donate and like is not None), *args)
-        )
+        return extra(gpus.compile(cache.jitted(fn, like, donate and like is not None), *args))
 
     def inbox(senders: int) -> PackedInbox:
         sections = programs.wire.sections.items()
@@ -154,7 +153,7 @@ def main() -> None:
             model = {"model": size, "cards": devices, "layers": "scanned" if scanned else "apart"}
             if any(model.items() <= row.items() for row in rows):
                 continue
-            params = shapes.llama(size, scanned, h100.mesh(hosts=1, fsdp=devices))
+            params = shapes.llama(size, scanned, gpus.mesh(fsdp=devices))
             adamw = 4 * on_device(params) + extra(compiled_step(optax.adamw(1e-3), params))
             for name, (settings, donate) in SETTINGS.items():
                 if scanned or name == "lean":

@@ -12,8 +12,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
-from benchmarks import h100, shapes
+from benchmarks import shapes
 from benchmarks.sites import memory
+from demo_optax import gpus
 from demo_optax._base import _host
 from demo_optax._layout import _shards, _stacks
 from demo_optax.kernels.tiles import slabs
@@ -88,7 +89,10 @@ def test_leaf_by_leaf_on_shards_gives_the_bytes_and_the_weights_of_the_whole(
 
 @pytest.mark.long
 def test_on_a_cpu_sync_needs_under_one_copy_of_a_stacked_leaf_and_a_step_under_two(monkeypatch):
-    monkeypatch.setattr(h100, "compile_jitted", lambda fn, *args, **_: fn.lower(*args).compile())
+    def for_the_cpu(fn, *args, **options):
+        return (jax.jit(fn, **options) if options else fn).lower(*args).compile()
+
+    monkeypatch.setattr(gpus, "compile", for_the_cpu)
     leaf = jax.ShapeDtypeStruct((24, 1024, 1024), "float32")
     params = shapes.on_mesh({"w": leaf}, make_mesh(fsdp=1), P())
     tx = dx.local_demo(0.1, **memory.RARE, **memory.LEAN, overlap=4)

@@ -8,7 +8,8 @@ import optax
 import pytest
 
 import demo_optax as dx
-from benchmarks import h100, shapes
+from benchmarks import shapes
+from demo_optax import gpus
 from demo_optax.trainer import config, machine, run
 from demo_optax.trainer.model import architecture, network, weights
 from tests.pretrained.record_families import FOLDER
@@ -97,11 +98,11 @@ def test_the_step_with_cudnns_attention_learns_as_the_plain_one_does(devices, tm
     np.testing.assert_allclose(with_cudnn, plain, atol=0.03)
 
 
-@pytest.mark.skipif(bool(h100.missing_packages()), reason="the GPU compiler is absent")
+@pytest.mark.skipif(bool(gpus.missing_packages()), reason="the GPU compiler is absent")
 @pytest.mark.parametrize("devices", [1, 2, 8])
 @pytest.mark.parametrize("name, device", [("h100", H100), ("t4", T4)], ids=["h100", "t4"])
 def test_the_step_compiles_for_a_card(name, device, devices, tmp_path):
-    mesh = h100.mesh(name, hosts=1, fsdp=devices)
+    mesh = gpus.mesh(name, fsdp=devices)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), cudnn.installed():
         params = network.sharded_shapes(CONFIG, mesh)
         with join(tmp_path) as site:
@@ -109,5 +110,5 @@ def test_the_step_compiles_for_a_card(name, device, devices, tmp_path):
             state = shapes.on_mesh(jax.eval_shape(tx.init, params), mesh, jax.P())
             rows = jax.eval_shape(lambda: ROWS)
             rows = shapes.on_mesh(rows, mesh, jax.P(None, "fsdp"))
-            text = h100.compile_jitted(step, params, state, rows).as_text()
+            text = gpus.compile(step, params, state, rows).as_text()
     assert ("__cudnn$fmha" in text) == (device is H100)
