@@ -23,7 +23,7 @@ OPTIMIZERS = {
 BATCH = jnp.ones((8, 256))
 INIT = nn.initializers.lecun_normal()
 
-pytestmark = pytest.mark.filterwarnings("error:.*has a row for each worker")
+pytestmark = pytest.mark.filterwarnings("error:.*across the worker axis")
 
 
 @pytest.fixture
@@ -76,16 +76,32 @@ def test_logical_names_need_a_rule_for_the_workers_and_its_lack_is_reported(mesh
     state = jax.eval_shape(create)
     specs, rules = nn.get_partition_spec(state), [("embed", "fsdp")]
     assert sent(step, state, nn.logical_to_mesh(specs, [*rules, ("dp", "dp")])) == 1248
-    with pytest.warns(UserWarning, match=r"a row for each worker.*\('dp', 'dp'\)"):
-        jax.jit(create, out_shardings=nn.logical_to_mesh(specs, rules))()
+    with pytest.warns(UserWarning, match=r"(?s)across the worker axis.*\('dp', 'dp'\)"):
+        sent(step, state, nn.logical_to_mesh(specs, rules))
 
 
-def test_a_replicated_state_is_reported_on_explicit_axes():
-    with jax.set_mesh(mesh := make_mesh(True, dp=2)):
-        tx, params = dx.distribute(OPTIMIZERS["demo"], mesh, "dp"), jnp.ones((64, 64))
-        state, grads = jax.device_put(tx.init(params), P()), jnp.ones((2, 64, 64))
-        with pytest.warns(UserWarning, match="residual has a row for each worker.*state_specs"):
-            jax.eval_shape(tx.update, grads, state, params)
+def test_boxes_over_the_worker_axis_are_refused_in_a_jitted_init(mesh):
+    with pytest.raises(ValueError, match=r"kernel.* is sharded over the worker axis 'dp'"):
+        jax.jit(linen("demo", mesh, axis=("dp", "fsdp"))[0])()
+
+
+def test_param_specs_may_be_a_function(mesh):
+    params = jax.eval_shape(linen("demo", mesh)[0]).params
+    specs = dx.state_specs(distributed("demo", mesh, nn.get_partition_spec), params)
+    assert P("dp", "fsdp") in jax.tree.leaves(specs)
+    with pytest.raises(ValueError, match="param_specs=nn.get_partition_spec"):
+        jax.eval_shape(distributed("demo", mesh, None).init, params)
+
+
+def test_boxes_are_alike_in_the_parameters_the_gradients_and_the_state(mesh):
+    params = linen("demo", mesh)[0]().params
+    tx = dx.accumulate(OPTIMIZERS["demo"], 2)
+    state = dx.distribute(tx, mesh, "dp", param_specs=nn.get_partition_spec).init(params)
+    grad_fn = dx.worker_grads(lambda p, x: nn.Dense(256).apply(p, x).sum(), mesh, "dp")
+    _, grads = grad_fn(params, state, BATCH)
+    total = jax.tree.map(lambda g, before, p: g + before + 0 * p, grads, state.total, params)
+    assert_equal(total, grads)
+    assert jax.jit(nn.unbox)(state).total["params"]["kernel"].sharding.spec == P("dp", "fsdp")
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

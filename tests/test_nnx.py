@@ -111,7 +111,47 @@ def test_only_the_state_that_the_loss_changes_is_averaged(mesh):
     assert model.calls[...] == 1
     assert_replicas_identical(nnx.state(model, nnx.BatchStat))
     in_every_step = [c for c in dx.traffic(compiled).collectives if not c.branch]
-    assert sum(c.bytes for c in in_every_step) == 4 * (2 * 32 + 1)
+    assert sum(c.bytes for c in in_every_step) == 4 * 2 * 32
+
+
+class Count(nnx.Variable):
+    pass
+
+
+def count_the_experts_tokens(model, x):
+    chosen = jnp.argmax(model(x)[:, :3], axis=1)
+    model.load[...] += jax.nn.one_hot(chosen, 3, dtype=model.load.dtype).sum(axis=0)
+    return jnp.mean(model(x))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_a_count_of_the_batch_needs_a_rule_and_then_ends_as_under_flax(mesh, dtype):
+    (model, optimizer), plain = start(mesh, SGD), Net()
+    model.load, plain.load = (Count(jnp.ones(3, dtype)) for _ in range(2))
+    with pytest.raises(ValueError, match=r"changes model\.load .*combine_state"):
+        dx.nn.value_and_grad(count_the_experts_tokens, mesh, "dp")(model, optimizer, BATCH)
+    rules = {Count: lambda old, rows: old + (rows - old).sum(axis=0)}
+    grad_fn = dx.nn.value_and_grad(count_the_experts_tokens, mesh, "dp", combine_state=rules)
+    nnx.jit(grad_fn)(model, optimizer, BATCH)
+    nnx.value_and_grad(count_the_experts_tokens)(plain, BATCH)
+    assert_equal(model.load[...], plain.load[...])
+
+
+def test_state_that_does_not_read_the_batch_ends_as_under_flax(mesh):
+    def loss(model, x, examples):
+        model.linear.kernel[...] = jnp.clip(model.linear.kernel[...], -0.1, 0.1)
+        model.calls[...] += 1
+        examples[...] += len(x)
+        return nnx.remat(lambda model, x: jnp.mean(model(x)))(model, x)
+
+    (model, optimizer), plain = start(mesh, SGD), Net()
+    seen, plain_seen = Count(jnp.int32(3)), Count(jnp.int32(3))
+    grad_fn = nnx.jit(dx.nn.value_and_grad(loss, mesh, "dp"))
+    assert not dx.traffic(grad_fn.lower(model, optimizer, BATCH, seen).compile()).collectives
+    grad_fn(model, optimizer, BATCH, seen)
+    nnx.value_and_grad(loss)(plain, BATCH, plain_seen)
+    assert seen[...] == plain_seen[...] == 11
+    assert_equal(*(nnx.state(x, nnx.Not(nnx.RngState)) for x in (model, plain)))
 
 
 def test_the_gradients_are_for_what_the_optimizer_trains(mesh):

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen
+from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
-from tests.helpers import assert_close, at, make_mesh, place, random_tree
+from tests.helpers import assert_close, at, make_mesh, place, random_tree, to_numpy
 from tests.launch import free_address, run_together
 
 PARAMS, BATCH = random_tree({"w": (16, 16)}), random_tree({"x": (8, 16)}, seed=1)["x"]
@@ -36,8 +36,7 @@ def test_a_loss_with_a_shard_map_of_its_own(explicit):
     expected = np.zeros((2, 16, 16))
     expected[:, 0] = np.mean(np.tanh(BATCH.reshape(2, 4, 16)) ** 2, axis=1) / 16
     assert_close(grads["w"], expected)
-    if not (explicit and jax.__version__.startswith("0.10.")):
-        assert dx.traffic(step).select(axis="dp").bytes == 0
+    assert dx.traffic(step).select(axis="dp").bytes == 0
 
 
 ROWS = P(("dp", "fsdp"))
@@ -124,12 +123,116 @@ def test_a_worker_may_have_one_example_and_a_callback():
 
 
 @pytest.mark.parametrize("explicit", [False, True])
-def test_a_shard_map_that_holds_the_mesh_and_names_the_workers_is_told_the_fix(explicit):
+def test_a_shard_map_that_holds_the_mesh_must_divide_a_workers_batch(explicit):
     mesh = make_mesh(explicit, dp=2, fsdp=2)
     own = jax.shard_map(jnp.sin, mesh=mesh, in_specs=P("dp"), out_specs=P("dp"))
     grad_fn = dx.worker_grads(lambda params, x: plain_loss(params, own(x)), mesh, "dp")
-    with jax.set_mesh(mesh), pytest.raises(Exception, match="leave out mesh="):
-        grad_fn(PARAMS, None, BATCH)
+    expected = [jax.grad(plain_loss)(PARAMS, np.sin(x))["w"] for x in BATCH.reshape(2, 4, 16)]
+    with jax.set_mesh(mesh):
+        _, grads = grad_fn(PARAMS, None, jax.device_put(BATCH, P("dp")))
+        assert_close(grads["w"], np.stack(expected))
+        with pytest.raises(ValueError, match="leave out mesh="):
+            grad_fn(PARAMS, None, jax.device_put(BATCH[:6], P("dp")))
+
+
+def check_against_plain_jax(loss, params, batch, mesh):
+    """Call it in the mesh, if the program sets one."""
+    step = jax.jit(dx.worker_grads(loss, mesh, "dp")).lower(params, None, batch).compile()
+    losses, grads = step(params, None, batch)
+    expected = jax.jit(jax.value_and_grad(loss))(params, batch)
+    assert_close(
+        jax.tree.map(lambda rows: np.mean(rows, axis=0), to_numpy((losses, grads))), expected
+    )
+    assert not dx.traffic(step).select(axis="dp").collectives
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+def test_labels_outside_the_vocabulary_mean_what_they_do_in_plain_jax(mode):
+    labels = np.array([[0], [15], [16], [-1], [-17], [99], [3], [3]])
+
+    def loss(params, batch):
+        picked = jnp.take_along_axis(batch[0] @ params["w"], batch[1], axis=1, mode=mode)
+        return jnp.mean(jnp.nan_to_num(picked, nan=3.0) ** 2)
+
+    with jax.set_mesh(mesh := make_mesh(dp=2, fsdp=2, tp=2)):
+        params = place(PARAMS, mesh, {"w": ("fsdp", "tp")})
+        check_against_plain_jax(loss, params, jax.device_put((BATCH, labels), ROWS), mesh)
+
+
+def test_a_cross_entropy_leaves_the_logits_where_they_are():
+    def loss(params, batch):
+        logits = jax.lax.with_sharding_constraint(batch[0] @ params["w"], P(ROWS[0], "tp"))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    with jax.set_mesh(mesh := make_mesh(dp=2, fsdp=2, tp=2)):
+        batch = jax.device_put((BATCH, np.arange(8)), ROWS)
+        args = (place(PARAMS, mesh, {"w": (None, "tp")}), None, batch)
+        sent = dx.traffic(jax.jit(dx.worker_grads(loss, mesh, "dp")).lower(*args).compile())
+    # A device has 2 × 8 logits. Only a number or two for each example may move.
+    assert max(collective.bytes for collective in sent.select(axis="tp").collectives) <= 2 * 2 * 4
+
+
+def test_an_nnx_embedding_with_an_out_sharding():
+    with jax.set_mesh(mesh := make_mesh(True, dp=2, fsdp=2, tp=2)):
+        metadata = {"out_sharding": ("tp", "fsdp")}
+        model = nnx.Embed(16, 8, rngs=nnx.Rngs(0), embedding_metadata=metadata)
+
+        def loss(model, tokens):
+            return jnp.mean(model(tokens, out_sharding=P(ROWS[0], "tp")) ** 2)
+
+        check_against_plain_jax(loss, model, jax.device_put(np.arange(8), ROWS), mesh)
+
+
+def test_partitioned_linen_layers_in_a_program_that_sets_no_mesh():
+    init = linen.with_partitioning(linen.initializers.lecun_normal(), ("fsdp", None, None))
+    model = linen.DenseGeneral((2, 4), kernel_init=init)
+    params, mesh = model.init(jax.random.key(0), BATCH), make_mesh(dp=2, fsdp=2)
+    check_against_plain_jax(lambda p, x: jnp.mean(model.apply(p, x) ** 2), params, BATCH, mesh)
+
+
+def test_a_partitioned_nnx_layer_inside_linen():
+    init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("fsdp", None))
+    model = nnx.bridge.to_linen(nnx.Linear, 16, 16, kernel_init=init)
+    with jax.set_mesh(mesh := make_mesh(dp=2, fsdp=2)):
+        params = model.init(jax.random.key(0), BATCH)
+        check_against_plain_jax(lambda p, x: jnp.mean(model.apply(p, x) ** 2), params, BATCH, mesh)
+
+
+def test_a_loss_may_close_over_arrays_and_compute_some_while_it_is_traced():
+    with jax.set_mesh(mesh := make_mesh(True, dp=2, fsdp=2)):
+        frozen = place(PARAMS, mesh, {"w": (None, "fsdp")})["w"]
+
+        def loss(params, x):
+            with jax.ensure_compile_time_eval():
+                frequencies = 2.0 ** -jnp.arange(16)
+            return jnp.mean(jnp.sin(x @ params["w"] * frequencies) @ frozen)
+
+        check_against_plain_jax(loss, PARAMS, jax.device_put(BATCH, P("dp")), mesh)
+
+
+def test_a_loss_may_average_over_the_workers_itself():
+    def loss(params, x):
+        return plain_loss(params, x - jax.lax.pmean(x.mean(axis=0), "dp"))
+
+    _, grads = dx.worker_grads(loss, make_mesh(dp=2), "dp")(PARAMS, None, BATCH)
+    assert_close(grads["w"].mean(axis=0), jax.grad(plain_loss)(PARAMS, BATCH - BATCH.mean(0))["w"])
+
+
+@pytest.mark.parametrize(
+    "loss_of, name",
+    [
+        (lambda batch: lambda params, _: plain_loss(params, batch["x"]), "x"),
+        (lambda batch: (lambda x: lambda params, _: plain_loss(params, x))(batch["x"][:6]), "x"),
+        (lambda batch: lambda params, own: plain_loss(params, own["x"]) * batch["y"].sum(), "y"),
+    ],
+)
+def test_a_loss_that_closes_over_the_batch_is_refused(loss_of, name):
+    @jax.jit
+    def step(batch):
+        return dx.worker_grads(loss_of(batch), make_mesh(dp=2), "dp")(PARAMS, None, batch)
+
+    with pytest.raises(ValueError, match=rf"does not read batch\['{name}'\]"):
+        step({"x": BATCH, "y": BATCH[:, 0]})
 
 
 def test_a_whole_equinox_module_is_sent_to_partition():

@@ -1,5 +1,6 @@
 """Whole training steps on two-level meshes, and stock transformations under `distribute`."""
 
+import functools
 import subprocess
 import sys
 
@@ -236,10 +237,8 @@ def test_replicas_whose_gradients_differ_in_the_last_bit_stay_identical(name):
     assert_replicas_identical((params, state))
 
 
-def test_a_tuple_of_axes_works_in_a_map_and_is_refused_truthfully_elsewhere():
+def test_a_tuple_of_axes_works_in_a_map():
     mesh, axes = make_mesh(a=2, b=2), ("a", "b")
-    with pytest.raises(ValueError, match="must be the name of one mesh axis.*single axis"):
-        dx.distribute(dx.dense_mean(axes), mesh, axes)
     shapes = {"w": (16, 16)}
     params, grads = random_tree(shapes), random_tree(shapes, 1, 4, seed=1)
     tx = dx.demo(0.1, top_k=4, axis_name=axes)
@@ -250,3 +249,51 @@ def test_a_tuple_of_axes_works_in_a_map_and_is_refused_truthfully_elsewhere():
 
     expected, _ = train(dx.demo(0.1, top_k=4, axis_name="dp"), params, grads)[0]
     assert_close(jax.jit(step)(at(grads, 0)), expected)
+
+
+ON_ANY_AXES = {
+    "demo": functools.partial(dx.demo, top_k=4),
+    "onebit_adam": functools.partial(dx.onebit_adam, freeze_step=1),
+    "onebit_lamb": functools.partial(dx.onebit_lamb, freeze_step=1),
+    "zero_one_adam": functools.partial(dx.zero_one_adam, var_freeze_step=1, local_step_scaler=1),
+    "local_demo": functools.partial(dx.local_demo, every=2, delay=1),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ON_ANY_AXES)
+def test_workers_on_two_axes_train_as_on_one(name):
+    explicit = name in ("onebit_adam", "local_demo")
+    batches = random_tree({"x": (8, 16)}, 5, seed=1)["x"]
+
+    def run(axis_name, **sizes):
+        mesh, specs = make_mesh(explicit, **sizes), {"w": P(None, "fsdp")}
+        tx = ON_ANY_AXES[name](0.1, axis_name=axis_name)
+        tx = dx.distribute(tx, mesh, axis_name, param_specs=specs)
+        grad_fn = dx.worker_grads(lambda p, x: jnp.tanh(x @ p["w"]).sum(), mesh, axis_name)
+
+        @jax.jit
+        def step(params, state, x):
+            updates, state = tx.update(grad_fn(params, state, x)[1], state, params)
+            return optax.apply_updates(params, updates), state
+
+        with jax.set_mesh(mesh):
+            params = place(random_tree({"w": (16, 32)}), mesh, specs)
+            args = (params, tx.init(params))
+            compiled = step.lower(*args, jax.device_put(batches[0], P(axis_name))).compile()
+            for x in batches:
+                args = compiled(*args, jax.device_put(x, P(axis_name)))
+            assert dx.replica_drift(args[0], mesh, axis_name) == 0
+        return args, dx.traffic(compiled).select(axis=axis_name).bytes
+
+    assert_close(run(("dcn", "data"), dcn=2, data=2, fsdp=2), run("dp", dp=4, fsdp=2))
+
+
+def test_an_exchange_over_one_of_two_worker_axes_is_refused():
+    mesh, params = make_mesh(dcn=2, data=2), np.ones(3, np.float32)
+    with pytest.raises(ValueError, match="would differ between workers"):
+        dx.distribute(dx.dense_mean("dcn"), mesh, ("dcn", "data")).init(params)
+    in_turn = optax.chain(dx.dense_mean("data"), dx.dense_mean("dcn"))
+    dx.distribute(in_turn, mesh, ("dcn", "data")).init(params)
+    with pytest.raises(ValueError, match="a tuple of different ones"):
+        dx.distribute(in_turn, mesh, ("dcn", "dcn"))

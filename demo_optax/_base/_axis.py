@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from demo_optax._base import _compat, _usage
+from demo_optax._base import _compat, _exchange_scope, _usage
 from demo_optax._base._types import Tree
 
-AxisName = str | None
+# One mesh axis, or several whose product counts the workers.
+MeshAxes = str | tuple[str, ...]
+AxisName = MeshAxes | None
 
 
 def is_bound(axis_name: AxisName) -> bool:
@@ -33,13 +35,13 @@ def index(axis_name: AxisName) -> jax.Array:
     return jnp.zeros((), jnp.int32) if axis_name is None else lax.axis_index(axis_name)
 
 
-def _parts(*axis_names: AxisName) -> list[str]:
-    """Like JAX's collectives, the optimizers take a tuple of axes too."""
-    return jax.tree.leaves(axis_names)
+def parts(*axis_names: AxisName) -> tuple[str, ...]:
+    """Returns the names of the axes. Like JAX's collectives, the optimizers take a tuple too."""
+    return tuple(jax.tree.leaves(axis_names))
 
 
 def is_manual(axis_name: AxisName) -> bool:
-    return any(name in jax.sharding.get_abstract_mesh().manual_axes for name in _parts(axis_name))
+    return any(name in jax.sharding.get_abstract_mesh().manual_axes for name in parts(axis_name))
 
 
 def tracks_variance(axis_name: AxisName) -> bool:
@@ -49,7 +51,7 @@ def tracks_variance(axis_name: AxisName) -> bool:
 
 def vary(tree: Tree, *axis_names: AxisName) -> Tree:
     """Types every leaf as differing along the axes."""
-    tracked = [name for name in _parts(*axis_names) if tracks_variance(name)]
+    tracked = [name for name in parts(*axis_names) if tracks_variance(name)]
 
     def cast(leaf: jax.Array) -> jax.Array:
         missing = tuple(name for name in tracked if name not in _compat.varying_axes(leaf))
@@ -80,7 +82,7 @@ def require_local(grads: optax.Updates, axis_name: AxisName) -> None:
     if not tracks_variance(axis_name):
         return
     for path, leaf in jax.tree.leaves_with_path(grads):
-        if not _compat.varying_axes(leaf).issuperset(_parts(axis_name)):
+        if not _compat.varying_axes(leaf).issuperset(parts(axis_name)):
             raise ValueError(
                 f"grads{jax.tree_util.keystr(path)} was already summed over {axis_name!r}, so the "
                 "network has carried it in full. Inside shard_map, differentiate at "
@@ -97,22 +99,26 @@ def _alone(axis_name: AxisName) -> bool:
 
 
 def mean(tree: Tree, axis_name: AxisName) -> Tree:
-    return tree if _alone(axis_name) else lax.pmean(tree, axis_name)
+    with _exchange_scope.around(parts(axis_name)):
+        return tree if _alone(axis_name) else lax.pmean(tree, axis_name)
 
 
 def total(tree: Tree, axis_name: AxisName) -> Tree:
-    return tree if _alone(axis_name) else lax.psum(tree, axis_name)
+    with _exchange_scope.around(parts(axis_name)):
+        return tree if _alone(axis_name) else lax.psum(tree, axis_name)
 
 
 def all_gather(x: jax.Array, axis_name: AxisName) -> jax.Array:
     """Stacks every worker's `x`. The result is typed as the same on all of them."""
     if axis_name is None:
         return x[None]
-    if tracks_variance(axis_name):
-        return lax.all_gather(vary(x, axis_name), axis_name, to="invarying")
-    return lax.all_gather(x, axis_name)
+    with _exchange_scope.around(parts(axis_name)):
+        if tracks_variance(axis_name):
+            return lax.all_gather(vary(x, axis_name), axis_name, to="invarying")
+        return lax.all_gather(x, axis_name)
 
 
 def all_to_all(x: jax.Array, axis_name: AxisName) -> jax.Array:
     """Sends row j to worker j, and returns the rows received, in worker order."""
-    return x if axis_name is None else lax.all_to_all(x, axis_name, 0, 0)
+    with _exchange_scope.around(parts(axis_name)):
+        return x if axis_name is None else lax.all_to_all(x, axis_name, 0, 0)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -12,9 +12,6 @@ from jax.extend import core
 
 from demo_optax._base import _trees
 from demo_optax._base._types import PyTree, Tree
-
-# From this version on, a shard_map on Explicit axes is lowered by its operands' types.
-LOWERS_MAPS_BY_TYPE = jax.__version_info__ >= (0, 12)
 
 
 def varying_axes(x: Any) -> frozenset[str]:
@@ -40,6 +37,19 @@ def outside_any_mesh(
     """
     device = (jax.sharding.get_abstract_mesh() if mesh is None else mesh).abstract_device
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+@contextlib.contextmanager
+def in_mesh_of_any_size(mesh: jax.sharding.AbstractMesh) -> Iterator[None]:
+    """Like `use_abstract_mesh`, which refuses a mesh of another size than the current one."""
+    with outside_any_mesh(), jax.sharding.use_abstract_mesh(mesh):
+        yield
+
+
+def count_auto_devices() -> int:
+    """Returns the number of devices over which XLA may split an array that is traced here."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
 
 
 def scope(equation: core.JaxprEqn) -> str:

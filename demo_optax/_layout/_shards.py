@@ -27,11 +27,14 @@ DimAxes = tuple[tuple[str, ...], ...]
 class Worker:
     """The inside of a worker: its mesh axes, how they split each parameter, and its labels."""
 
-    axis_name: str
+    axis_name: _axis.MeshAxes
     count: int
     inner_axes: Mapping[str, int]
     splits: Mapping[_trees.Names, DimAxes]
     labels: Labels = ()
+
+    def is_on(self, axis_name: _axis.AxisName) -> bool:
+        return _axis.parts(axis_name) == _axis.parts(self.axis_name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +124,7 @@ def spec(axes: DimAxes) -> P:
 def layout_for_init(tree: PyTree, axis_name: _axis.AxisName) -> Layout:
     """`init` may be called outside any map, as it is before a `pmap`."""
     worker = _WORKER.get()
-    if _axis.is_bound(axis_name) or (worker and worker.axis_name == axis_name):
+    if _axis.is_bound(axis_name) or (worker and worker.is_on(axis_name)):
         return layout(tree, axis_name)
     return _Uncounted(layout(tree, None), axis_name)
 
@@ -130,7 +133,7 @@ def layout(tree: PyTree, axis_name: _axis.AxisName) -> Layout:
     """The layout of a tree that is shaped like the parameters."""
     worker = _WORKER.get()
     # `distribute` knows the count even where the axis is not mapped.
-    workers = worker.count if worker and worker.axis_name == axis_name else _axis.size(axis_name)
+    workers = worker.count if worker and worker.is_on(axis_name) else _axis.size(axis_name)
     sharded = worker is not None and any(any(axes) for axes in worker.splits.values())
     splits = []
     for path, leaf in jax.tree.leaves_with_path(tree):

@@ -10,7 +10,7 @@ import optax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from demo_optax._base import _trees
+from demo_optax._base import _axis, _checks, _trees
 from demo_optax._base._types import ArrayOrShape, PyTree, Tree
 from demo_optax._layout import _shards
 
@@ -30,6 +30,19 @@ def is_per_device(node: object) -> bool:
 def explicit_axes(mesh: AnyMesh) -> tuple[str, ...]:
     kinds = zip(mesh.axis_names, mesh.axis_types or (), strict=True)
     return tuple(name for name, kind in kinds if kind == AxisType.Explicit)
+
+
+def count_workers(mesh: AnyMesh, axis_name: _axis.MeshAxes) -> int:
+    """Returns the number of workers, and raises unless the worker axes are the mesh's."""
+    names = _axis.parts(axis_name)
+    if not isinstance(axis_name, str | tuple) or not names or len(set(names)) < len(names):
+        raise ValueError(
+            "axis_name must be the name of a mesh axis, or a tuple of different ones, got "
+            f"{axis_name!r}."
+        )
+    for name in names:
+        _checks.mesh_axis(mesh, name)
+    return math.prod(mesh.shape[name] for name in names)
 
 
 def keep(axes: _shards.DimAxes, wanted: Callable[[str], bool]) -> _shards.DimAxes:
@@ -60,9 +73,11 @@ def zeros_split_like(
 
 
 def param_splits(
-    params: optax.Params, mesh: AnyMesh, axis_name: str, param_specs: PyTree
+    params: optax.Params, mesh: AnyMesh, axis_name: _axis.MeshAxes, param_specs: PyTree
 ) -> dict[_trees.Names, _shards.DimAxes]:
     """The mesh axes that split each parameter inside a worker."""
+    param_specs = _trees.resolve(param_specs, params)
+    labelled = _axes_in_metadata(params)
     given = {
         _trees.param_name(path): spec.spec if isinstance(spec, NamedSharding) else spec or P()
         for path, spec in jax.tree.leaves_with_path(
@@ -78,7 +93,8 @@ def param_splits(
             axes = keep(actual, lambda axis: axis in explicit_axes(mesh))
         else:
             axes = _look_up(given, name, label, jnp.ndim(leaf), mesh)
-        if any(axis_name in names for names in (*actual, *axes)):
+        used = (*sum((*actual, *axes), ()), *labelled.get(name, ()))
+        if any(axis in used and mesh.shape[axis] > 1 for axis in _axis.parts(axis_name)):
             raise ValueError(
                 f"{label} is sharded over the worker axis {axis_name!r}, so every step would "
                 "gather it over the slow link. Each worker needs a whole copy: shard parameters "
@@ -90,6 +106,13 @@ def param_splits(
                 f"it as {_shards.spec(axes)} and gather it each step. Give distribute the "
                 "parameters' specs as param_specs."
             )
+        inner = [axis for axis in labelled.get(name, ()) if axis in mesh.auto_axes]
+        if param_specs is None and any(mesh.shape[axis] > 1 for axis in inner):
+            raise ValueError(
+                f"The metadata of {label} shards it over {inner}, but the optimizer would gather "
+                "it each step. Give distribute the parameters' specs as param_specs. For Linen, "
+                "that is param_specs=nn.get_partition_spec."
+            )
         if not _divides(jnp.shape(leaf), axes, mesh):
             raise ValueError(
                 f"{label} has shape {jnp.shape(leaf)}, which its spec {_shards.spec(axes)} does "
@@ -97,6 +120,17 @@ def param_splits(
             )
         splits[name] = axes
     return splits
+
+
+def _axes_in_metadata(params: optax.Params) -> dict[_trees.Names, list[str]]:
+    """Returns the mesh axes that Flax's boxes name. They show even while `init` is traced."""
+    found = {}
+    for path, box in _trees.find(params, _trees.is_box):
+        # Only their rules say what logical names stand for, and `_watch` sees the outcome.
+        is_logical = hasattr(box, "rules") or "sharding_rules" in _trees.metadata(box)
+        for inner, _ in jax.tree.leaves_with_path(None if is_logical else box):
+            found[_trees.param_name(path + inner)] = jax.tree.leaves(_trees.axis_names(box))
+    return found
 
 
 def _look_up(

@@ -8,11 +8,13 @@ import optax
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from demo_optax._base import _checks, _trees
+from demo_optax._base import _axis, _trees
 from demo_optax._layout import _shards, _specs
 
 
-def replica_drift(params: optax.Params, mesh: jax.sharding.Mesh, axis_name: str) -> jax.Array:
+def replica_drift(
+    params: optax.Params, mesh: jax.sharding.Mesh, axis_name: _axis.MeshAxes
+) -> jax.Array:
     """The largest difference between two replicas of any weight, on any mesh axis.
 
     It reads each device's own buffer, so call it on the arrays that a step returned. While the
@@ -21,12 +23,12 @@ def replica_drift(params: optax.Params, mesh: jax.sharding.Mesh, axis_name: str)
     Args:
         params: A tree of arrays on the mesh.
         mesh: The device mesh.
-        axis_name: The mesh axis of the workers.
+        axis_name: The mesh axis of the workers, or a tuple of axes.
 
     Returns:
         A float32 scalar, which is 0 for identical replicas.
     """
-    _checks.mesh_axis(mesh, axis_name)
+    _specs.count_workers(mesh, axis_name)
     leaves = [leaf for leaf in map(_trees.key_data, jax.tree.leaves(params)) if leaf.size]
     return _drift(leaves, mesh, axis_name, tuple(map(_specs.known_axes, leaves)))
 
@@ -50,26 +52,27 @@ def _spread(leaf: jax.Array, axes: tuple[str, ...]) -> jax.Array:
 def _drift(
     leaves: list[jax.Array],
     mesh: jax.sharding.Mesh,
-    axis_name: str,
+    axis_name: _axis.MeshAxes,
     splits: tuple[_shards.DimAxes, ...],
 ) -> jax.Array:
     """The largest difference between copies of a leaf that should be equal."""
+    worker_axes = _axis.parts(axis_name)
     replicated = [tuple(a for a in mesh.axis_names if a not in sum(s, ())) for s in splits]
 
     def on_device(leaves: list[jax.Array]) -> jax.Array:
         pairs = [
             (leaf.astype(jnp.float32), axes) for leaf, axes in zip(leaves, replicated, strict=True)
         ]
-        sums = [_checksum(leaf) for leaf, axes in pairs if axis_name in axes]
+        sums = [_checksum(leaf) for leaf, axes in pairs if set(worker_axes) <= set(axes)]
         checksums = jnp.array(sums, jnp.uint32) if sums else jnp.zeros(1, jnp.uint32)
         differ = jnp.any(lax.pmax(checksums, axis_name) != lax.pmin(checksums, axis_name))
 
-        def largest(skipped: str | None) -> jax.Array:
-            spreads = [_spread(x, tuple(a for a in axes if a != skipped)) for x, axes in pairs]
+        def largest(skipped: tuple[str, ...]) -> jax.Array:
+            spreads = [_spread(x, tuple(a for a in axes if a not in skipped)) for x, axes in pairs]
             return jnp.max(jnp.array(spreads, jnp.float32), initial=0)
 
         any_differ = lax.pmax(differ.astype(jnp.int32), mesh.axis_names) > 0
-        drift = lax.cond(any_differ, lambda: largest(None), lambda: largest(axis_name))
+        drift = lax.cond(any_differ, lambda: largest(()), lambda: largest(worker_axes))
         return lax.pmax(drift, mesh.axis_names)
 
     specs = [_shards.spec(split) for split in splits]

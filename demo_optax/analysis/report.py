@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from demo_optax._base import _checks
+from demo_optax._base import _axis, _checks
 
 KINDS = (
     "all-gather",
@@ -77,12 +77,15 @@ class Traffic:
     flops: float = 0.0
 
     def select(
-        self, *, axis: str | None = None, kind: str | None = None, branch: str | None = None
+        self, *, axis: _axis.AxisName = None, kind: str | None = None, branch: str | None = None
     ) -> "Traffic":
-        """Those that cross an axis, are of a kind, and run on a step that takes a branch."""
+        """Returns the collectives that cross an axis, are of a kind, and run in a branch's steps.
+
+        For a tuple of axes, it takes those that cross any of them.
+        """
         # A misspelt name would select nothing, and look like a step that sends nothing.
         _checks.choice("kind", kind, (None, *KINDS))
-        if axis is not None and axis not in self.axes:
+        if not set(_axis.parts(axis)) <= set(self.axes):
             raise ValueError(f"axis {axis!r} is not in this step's mesh. Use one of {self.axes}.")
         taken = [path for path in self.branches if f"/{path}".endswith(f"/{branch}")]
         if branch is not None and not taken:
@@ -96,7 +99,7 @@ class Traffic:
         kept = tuple(
             c
             for c in self.collectives
-            if (axis is None or axis in c.axes)
+            if (axis is None or set(_axis.parts(axis)) & set(c.axes))
             and (kind is None or kind == c.kind)
             and (branch is None or on_the_way(c.branch))
         )

@@ -69,9 +69,14 @@ def traffic(compiled: jax.stages.Compiled) -> Traffic:
     return read(text, dict(mesh.shape) if mesh else {}, slices)
 
 
-def read(text: str, mesh: dict[str, int], slices: list[int]) -> Traffic:
-    """`slices` has the slice of each device, in the order of the mesh."""
-    reader = _Reader(text, mesh, slices)
+def read(
+    text: str, mesh: dict[str, int], slices: list[int], without_scope: str | None = None
+) -> Traffic:
+    """Reads a program's text. `slices` has the slice of each device, in the order of the mesh.
+
+    Collectives that were traced under a named scope that starts with `without_scope` are left out.
+    """
+    reader = _Reader(text, mesh, slices, without_scope)
     found = tuple(reader.walk(reader.entry, (), 1, Work()))
     flops = reader.matmuls.of_computation(reader.entry).flops
     return Traffic(found, tuple(dict.fromkeys(reader.branches)), tuple(mesh), flops)
@@ -80,7 +85,10 @@ def read(text: str, mesh: dict[str, int], slices: list[int]) -> Traffic:
 class _Reader:
     """Finds the collectives in a compiled program's text, with their sizes and axes."""
 
-    def __init__(self, text: str, mesh: dict[str, int], slices: list[int]) -> None:
+    def __init__(
+        self, text: str, mesh: dict[str, int], slices: list[int], without_scope: str | None
+    ) -> None:
+        self.without_scope = without_scope
         self.computations, self.entry = _hlo.parse(text)
         self.mesh = mesh
         self.slices = slices
@@ -98,7 +106,8 @@ class _Reader:
             overlap = windows.get(instruction.name, work)
             if found := self._collective(instruction):
                 kind, groups = found
-                if (devices := max(len(set(group)) for group in groups)) > 1:
+                is_left_out = self.without_scope and self.without_scope in instruction.attributes
+                if (devices := max(len(set(group)) for group in groups)) > 1 and not is_left_out:
                     arrays = instruction.operands[: 1 if instruction.opcode == "send" else None]
                     size = sum(computation[operand].bytes for operand in arrays)
                     where = (kind, self._axes(groups), devices)

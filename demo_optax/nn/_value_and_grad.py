@@ -4,36 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from demo_optax._base import _usage
+from demo_optax._base import _axis, _usage
 from demo_optax._base._types import PyTree
 from demo_optax._layout import _specs
+from demo_optax.nn import _changed_state
 from demo_optax.workers.distribute import Distributed
 from demo_optax.workers.grads import worker_grads
 
-_Path = tuple[Any, ...]
 
-
-def _variables(model: nnx.Module) -> dict[_Path, nnx.Variable[Any]]:
-    """Those that a loss may change and that all workers must share."""
-    return {
-        path: node
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param | nnx.RngState)
-    }
-
-
-def _same_for_all(rows: jax.Array) -> jax.Array:
-    """The workers' mean, or for counts and flags their largest."""
-    if jnp.issubdtype(rows.dtype, jnp.inexact):
-        return rows.mean(axis=0)
-    return rows.max(axis=0)
-
-
-def _check(optimizer: object, axis_name: str) -> None:
+def _check(optimizer: object, axis_name: _axis.MeshAxes) -> None:
     if not isinstance(optimizer, nnx.Optimizer):
         raise TypeError(
             f"optimizer is a {type(optimizer).__name__}. Pass the nnx.Optimizer after the model, "
@@ -47,20 +29,30 @@ def _check(optimizer: object, axis_name: str) -> None:
 
 
 def value_and_grad(
-    loss_fn: Callable[..., Any], mesh: _specs.AnyMesh, axis_name: str, *, has_aux: bool = False
+    loss_fn: Callable[..., Any],
+    mesh: _specs.AnyMesh,
+    axis_name: _axis.MeshAxes,
+    *,
+    has_aux: bool = False,
+    combine_state: _changed_state.Rules | None = None,
 ) -> Callable[..., Any]:
     """Like `nnx.value_and_grad`, but keeps the workers' results apart. Call it inside `nnx.jit`.
 
-    Each worker gets random streams of its own, and the model's advance in every call. State that
-    the loss changes, such as BatchNorm's, becomes the workers' mean, or their largest for integers.
-    That crosses the slow link in every step, and `traffic` shows it. Variables that the loss adds,
-    as `sow` does, are dropped: return them with `has_aux`.
+    Each worker gets random streams of its own, and the model's advance in every call. A Variable
+    that the loss changes without reading the batch's values, such as a count of steps, ends as
+    under Flax's own call. `nnx.BatchNorm`'s statistics become the workers' mean. Any other Variable
+    that depends on the batch needs a rule in `combine_state`, and is refused without one. Variables
+    that the loss adds, as `sow` does, are dropped: return them with `has_aux`.
 
     Args:
         loss_fn: `loss_fn(model, batch, *args)`, which sees one worker's part of the batch.
         mesh: The device mesh.
-        axis_name: The mesh axis of the workers.
+        axis_name: The mesh axis of the workers, or a tuple of axes.
         has_aux: Whether `loss_fn` returns a pair of the loss and something else.
+        combine_state: Maps NNX filters to functions `combine(old, rows)`, where `rows` has each
+            worker's new value of a Variable. For a running count, that is
+            `{Count: lambda old, rows: old + (rows - old).sum(axis=0)}`. What it combines crosses
+            the slow link in every step.
 
     Returns:
         `fn(model, optimizer, batch, *args)`, where `optimizer` is an `nnx.Optimizer` of a
@@ -86,24 +78,23 @@ def value_and_grad(
     ) -> tuple[PyTree, optax.Updates]:
         _check(optimizer, axis_name)
         graph, params, *rest = nnx.split(model, optimizer.wrt, ...)
-        outer = _variables(model)
 
         def pure_loss(params: PyTree, batch: PyTree, rest: PyTree, args: PyTree) -> PyTree:
             own = nnx.merge(graph, params, *rest, copy=True)
-            inner = _variables(own)
-            before = {path: variable.get_value() for path, variable in inner.items()}
             # A Variable can be changed only under the transformation in which it was made.
-            result = loss_fn(own, batch, *jax.tree.map(lambda leaf: leaf, args))
+            args = jax.tree.map(lambda leaf: leaf, args)
+            with _changed_state.recording(own, args) as changed:
+                result = loss_fn(own, batch, *args)
             loss, aux = result if has_aux else (result, None)
-            after = {path: variable.get_value() for path, variable in inner.items()}
-            changed = {str(path): x for path, x in after.items() if x is not before[path]}
             return loss, (aux, changed)
 
+        def on_the_whole_batch(batch: PyTree) -> _changed_state.Values:
+            _, (_, changed) = pure_loss(params, batch, rest, args)
+            return changed
+
         grad_fn = worker_grads(pure_loss, mesh, axis_name, has_aux=True)
-        (losses, (aux, changed)), grads = grad_fn(params, optimizer.opt_state, batch, rest, args)
-        for path, variable in outer.items():
-            if str(path) in changed:
-                variable.set_value(jax.tree.map(_same_for_all, changed[str(path)]))
+        (losses, (aux, rows)), grads = grad_fn(params, optimizer.opt_state, batch, rest, args)
+        _changed_state.update(model, args, rows, combine_state or {}, on_the_whole_batch, batch)
         return ((losses, aux) if has_aux else losses), grads
 
     return fn

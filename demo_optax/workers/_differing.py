@@ -1,20 +1,18 @@
-"""Which results of a traced step differ between workers, given which of its inputs do.
-
-The answer is that of `vmap`, with the differing inputs batched and the worker axis as its name. To
-batch a whole step takes as long as to trace it, so `vmap` is only asked about those equations that
-have no simple rule.
-"""
+"""Which results of a traced step differ along a worker axis, given which of its inputs do."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 from jax.extend import core
 
-from demo_optax._base._types import Leaves
+from demo_optax.workers import _jaxprs
+
+# Every device of the axis gets the same result from these collectives.
+_SHARING = ("psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant")
+# These run one jaxpr once, on their inputs.
+_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "shard_map")
 
 
-def results(jaxpr: core.Jaxpr, inputs: Sequence[bool], axis_name: str, workers: int) -> list[bool]:
+def results(jaxpr: core.Jaxpr, inputs: Sequence[bool], axis_name: str) -> list[bool]:
     """Returns whether each result of a jaxpr differs, given that for each of its inputs."""
     differing = {var for var, differs in zip(jaxpr.invars, inputs, strict=True) if differs}
 
@@ -22,60 +20,65 @@ def results(jaxpr: core.Jaxpr, inputs: Sequence[bool], axis_name: str, workers: 
         return isinstance(x, core.Var) and x in differing
 
     for equation in jaxpr.eqns:
-        given = list(map(differs, equation.invars))
-        flags = _equation_results(equation, given, axis_name, workers)
+        flags = _equation_results(equation, list(map(differs, equation.invars)), axis_name)
         differing.update(var for var, flag in zip(equation.outvars, flags, strict=True) if flag)
     return list(map(differs, jaxpr.outvars))
 
 
-def _equation_results(
-    equation: core.JaxprEqn, given: list[bool], axis_name: str, workers: int
-) -> list[bool]:
+def _equation_results(equation: core.JaxprEqn, given: list[bool], axis_name: str) -> list[bool]:
     """Returns whether each result of one equation differs."""
     name = equation.primitive.name
-    params = equation.params
-    called = list(core.jaxprs_in_params(params))
+    called = list(core.jaxprs_in_params(equation.params))
+    count = len(equation.outvars)
     if name == "optimization_barrier":
         return given
-    if name == "jit":
-        return results(called[0], given, axis_name, workers)
+    if axis_name in _jaxprs.collective_axes(equation):
+        is_shared = name in _SHARING and equation.params.get("axis_index_groups") is None
+        return [not is_shared] * count
+    if name in _CALLS:
+        return results(called[0], given, axis_name)
     if name == "cond" and not given[0]:
-        branches = [results(branch, given[1:], axis_name, workers) for branch in called]
+        branches = [results(branch, given[1:], axis_name) for branch in called]
         return list(map(any, zip(*branches, strict=True)))
-    is_collective = axis_name in jax.tree.leaves(params.get("axes", params.get("axis_name")))
-    is_simple = not called and not is_collective and 1 in (len(given), len(equation.outvars))
-    if is_simple or name == "reduce":
-        return [any(given)] * len(equation.outvars)
-    return _batched_results(equation, given, axis_name, workers)
+    if name == "scan":
+        return _scan_results(equation, called[0], given, axis_name)
+    if name == "while":
+        return _while_results(equation, given, axis_name)
+    inside = (inner for jaxpr in called for inner in _jaxprs.equations(jaxpr))
+    communicates = any(axis_name in _jaxprs.collective_axes(inner) for inner in inside)
+    return [any(given) or communicates] * count
 
 
-def _batched_results(
-    equation: core.JaxprEqn, given: list[bool], axis_name: str, workers: int
+def _loop_results(body: core.Jaxpr, given: list[bool], carry: slice, axis_name: str) -> list[bool]:
+    """Runs the body until its carry stops changing. The carry comes first among the results."""
+    given = list(given)
+    while True:
+        flags = results(body, given, axis_name)
+        grown = [old or new for old, new in zip(given[carry], flags, strict=False)]
+        if grown == given[carry]:
+            return grown + flags[len(grown) :]
+        given[carry] = grown
+
+
+def _scan_results(
+    equation: core.JaxprEqn, body: core.Jaxpr, given: list[bool], axis_name: str
 ) -> list[bool]:
-    """Returns which results of an equation `vmap` batches, if the flagged inputs are batched."""
-    seen: list[bool] = []
+    def count_unstacked(
+        outer: Sequence[core.Var | core.Literal], inner: Sequence[core.Var | core.Literal]
+    ) -> int:
+        ranks = [[getattr(x.aval, "ndim", 0) for x in side] for side in (outer, inner)]
+        return sum(a == b for a, b in zip(*ranks, strict=True))
 
-    @jax.custom_batching.custom_vmap
-    def report(outputs: Leaves) -> Leaves:
-        return outputs
+    # The inputs are constants, the carry and stacks. JAX's versions count them in different ways.
+    end = count_unstacked(equation.invars, body.invars)
+    carry = slice(end - count_unstacked(equation.outvars, body.outvars), end)
+    return _loop_results(body, given, carry, axis_name)
 
-    @report.def_vmap
-    def _(size: int, batched: list[list[bool]], outputs: Leaves) -> tuple[Leaves, list[bool]]:
-        seen[:] = batched[0]
-        return outputs, batched[0]
 
-    def run(marker: jax.Array, inputs: Leaves) -> Leaves:
-        primitive = equation.primitive
-        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-        # The marker is passed on so that the rule runs even when nothing else is batched.
-        return report([*jax.tree.leaves(outputs), marker])
-
-    inputs = []
-    for x, is_batched in zip(equation.invars, given, strict=True):
-        aval: Any = x.aval
-        shape = (workers, *aval.shape) if is_batched else aval.shape
-        inputs.append(jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type))
-    axes = [0 if is_batched else None for is_batched in given]
-    marker = jax.ShapeDtypeStruct((workers,), bool)
-    jax.eval_shape(jax.vmap(run, (0, axes), axis_name=axis_name), marker, inputs)
-    return seen[:-1]
+def _while_results(equation: core.JaxprEqn, given: list[bool], axis_name: str) -> list[bool]:
+    params = equation.params
+    condition_consts, for_body = given[: params["cond_nconsts"]], given[params["cond_nconsts"] :]
+    carry = slice(params["body_nconsts"], None)
+    flags = _loop_results(params["body_jaxpr"].jaxpr, for_body, carry, axis_name)
+    (turns_differ,) = results(params["cond_jaxpr"].jaxpr, condition_consts + flags, axis_name)
+    return [flag or turns_differ for flag in flags]

@@ -8,7 +8,7 @@ becomes a subclass that knows its specs: Linen asks it for them, and it labels t
 
 import functools
 import sys
-import warnings
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -16,7 +16,7 @@ import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from demo_optax._base import _trees
+from demo_optax._base import _axis, _trees
 from demo_optax._base._types import PyTree
 
 
@@ -27,69 +27,67 @@ def _is_partitioned(node: object) -> bool:
     )
 
 
-def warn_if_replicated(name: str, leaf: jax.Array, axis_name: str) -> None:
-    """For a leaf with a row for each worker. A traced one shows only its Explicit axes."""
-    traced = isinstance(leaf, jax.core.Tracer)
-    sharding = getattr(jax.typeof(leaf) if traced else leaf, "sharding", None)
-    if not isinstance(sharding, NamedSharding) or sharding.mesh.shape.get(axis_name, 1) == 1:
-        return
-    shown = not traced or axis_name in sharding.mesh.explicit_axes
-    if shown and axis_name not in jax.tree.leaves(tuple(sharding.spec)[:1]):
-        warnings.warn(
-            f"{name} has a row for each worker, but is sharded as {sharding.spec}, so the rows "
-            f"cross the slow link. Shard the state by demo_optax.state_specs. Linen's logical "
-            f"rules need the rule {(axis_name, axis_name)}.",
-            stacklevel=2,
-        )
+def _with_worker_axis(box: Any, spec: P, worker_axes: tuple[str, ...]) -> Any:
+    """Returns a Linen box whose names describe a state leaf that has this spec."""
+    if spec[:1] != P(worker_axes)[:1] or tuple(box.names[:1]) == spec[:1]:
+        return box
+    # The box's own names may be logical ones.
+    inner = spec[1:]
+    given = (*box.names, *[None] * len(inner))
+    names = (axes and (name or axes) for axes, name in zip(inner, given, strict=False))
+    return box.replace(names=(spec[0], *names))
 
 
 class _Described:
-    """`_layout` has each leaf's shape and spec. No field's name starts with an underscore."""
+    """`_specs` has each leaf's spec. No field's name starts with an underscore.
+
+    The boxes inside keep the parameters' names, so that they can be mapped together with the
+    parameters and the gradients.
+    """
 
     __slots__ = ()
     _base: ClassVar[Any]
-    _axis_name: ClassVar[str]
-    _layout: ClassVar[tuple[tuple[tuple[int, ...], P], ...]]
-    _watched: ClassVar[int | None]
+    _worker_axes: ClassVar[tuple[str, ...]]
+    _specs: ClassVar[tuple[P, ...]]
 
     def __new__(cls, *fields: Any, **named: Any) -> Any:
         self = cls._base.__new__(cls, *fields, **named)
         leaves = jax.tree.leaves(tuple(self), is_leaf=_trees.is_box)
-        if len(leaves) != len(cls._layout):
+        if len(leaves) != len(cls._specs):
             return self
-        for leaf, (_, spec) in zip(leaves, cls._layout, strict=True):
+        for leaf, spec in zip(leaves, cls._specs, strict=True):
             if _trees.is_variable(leaf) and spec and not _trees.axis_names(leaf):
                 leaf.set_metadata("out_sharding", tuple(spec))
-        # A step's results come through here, which is the only place where Auto axes show.
-        for leaf in jax.tree.leaves(None if cls._watched is None else leaves[cls._watched]):
-            if isinstance(leaf, jax.Array) and leaf.shape == cls._layout[cls._watched or 0][0]:
-                warn_if_replicated(f"The state's {cls.__name__}", leaf, cls._axis_name)
         return self
 
     def __reduce__(self: Any) -> Any:
-        return _rebuild, (self._base, self._axis_name, self._layout, tuple(self))
+        return _rebuild, (self._base, self._worker_axes, self._specs, tuple(self))
+
+    def _map(self: Any, fn: Callable[[Any, P], Any]) -> Any:
+        """Returns the fields, with `fn(leaf, spec)` for each box or array."""
+        leaves, structure = jax.tree.flatten(tuple(self), is_leaf=_trees.is_box)
+        return jax.tree.unflatten(structure, map(fn, leaves, self._specs))
 
     def unbox(self: Any) -> Any:
-        return self._base(*self)
+        # A box would constrain its value by the parameter's names, one axis off.
+        return self._base(*self._map(lambda leaf, _: leaf.value if _is_partitioned(leaf) else leaf))
 
     def get_partition_spec(self: Any) -> Any:
-        leaves, structure = jax.tree.flatten(tuple(self), is_leaf=_trees.is_box)
-        specs = (
-            leaf.get_partition_spec() if _is_partitioned(leaf) else spec
-            for leaf, (_, spec) in zip(leaves, self._layout, strict=True)
-        )
-        return type(self)(*jax.tree.unflatten(structure, specs))
+        def spec_of(leaf: Any, spec: P) -> P:
+            if not _is_partitioned(leaf):
+                return spec
+            return _with_worker_axis(leaf, spec, self._worker_axes).get_partition_spec()
+
+        return type(self)(*self._map(spec_of))
 
     def get_sharding(self, mesh: jax.sharding.Mesh) -> PyTree:
         return jax.tree.map(lambda spec: NamedSharding(mesh, spec), self.get_partition_spec())
 
 
 @functools.cache
-def _described(base: type, axis_name: str, layout: Any) -> type:
+def _described(base: type, worker_axes: tuple[str, ...], specs: tuple[P, ...]) -> type:
     """A subclass of the state's type that tells Flax how its leaves are sharded."""
-    own = [i for i, (_, spec) in enumerate(layout) if spec[:1] == (axis_name,)]
-    watched = max(own, key=lambda i: layout[i][0], default=None)
-    known = {"_base": base, "_axis_name": axis_name, "_layout": layout, "_watched": watched}
+    known = {"_base": base, "_worker_axes": worker_axes, "_specs": specs}
     cls = type(base.__name__, (_Described, base), known | {"__slots__": ()})
     cls.__module__ = base.__module__
     # Whoever has made a box has imported this.
@@ -97,35 +95,27 @@ def _described(base: type, axis_name: str, layout: Any) -> type:
     return cls
 
 
-def _rebuild(base: type, axis_name: str, layout: Any, fields: Any) -> Any:
-    return _described(base, axis_name, layout)(*fields)
+def _rebuild(base: type, axis_name: _axis.MeshAxes, specs: tuple[Any, ...], fields: Any) -> Any:
+    # A state that 0.3 pickled has a shape beside each spec.
+    specs = tuple(spec if isinstance(spec, P) else spec[1] for spec in specs)
+    return _described(base, _axis.parts(axis_name), specs)(*fields)
 
 
 def has_boxes(params: optax.Params) -> bool:
     return any(map(_trees.is_box, jax.tree.leaves(params, is_leaf=_trees.is_box)))
 
 
-def describe(state: optax.OptState, specs: list[P], axis_name: str) -> optax.OptState:
+def describe(state: optax.OptState, specs: list[P], worker_axes: tuple[str, ...]) -> optax.OptState:
     """The abstract state, with the same leaves at the same paths."""
     remaining = iter(specs)
 
-    def rename(leaf: Any, spec: P) -> Any:
-        if not _is_partitioned(leaf) or spec[:1] != (axis_name,):
-            return leaf
-        # The box's own names may be logical ones.
-        inner = (*spec[1:], *[None] * leaf.value.ndim)[: leaf.value.ndim - 1]
-        given = (*leaf.names, *[None] * len(inner))
-        names = (axes and (name or axes) for axes, name in zip(inner, given, strict=False))
-        return leaf.replace(names=(axis_name, *names))
-
-    def visit(node: object) -> optax.OptState:
-        leaves, structure = jax.tree.flatten(node, is_leaf=_trees.is_box)
-        own = [next(remaining) if jax.tree.leaves(leaf) else P() for leaf in leaves]
-        node = jax.tree.unflatten(structure, map(rename, leaves, own))
-        if not (hasattr(node, "_fields") and any(own)):
-            return node
-        shapes = (sum((x.shape for x in jax.tree.leaves(leaf)), ()) for leaf in leaves)
-        base: Any = type(node)
-        return _described(base, axis_name, tuple(zip(shapes, own, strict=True)))(*node)
+    def visit(node: Any) -> optax.OptState:
+        leaves = jax.tree.leaves(node, is_leaf=_trees.is_box)
+        own = tuple(next(remaining) if jax.tree.leaves(leaf) else P() for leaf in leaves)
+        if hasattr(node, "_fields"):
+            base: Any = type(node)
+            return _described(base, worker_axes, own)(*node) if any(own) else node
+        # Nothing encloses this box that could answer for it.
+        return _with_worker_axis(node, own[0], worker_axes) if _is_partitioned(node) else node
 
     return jax.tree.map(visit, state, is_leaf=lambda x: hasattr(x, "_fields") or _trees.is_box(x))

@@ -7,9 +7,10 @@ on a worker's own data. This covers stock transformations too.
 import jax
 import optax
 
-from demo_optax._base import _trees, _usage
+from demo_optax._base import _axis, _trees, _usage
 from demo_optax._base._types import Leaves
 from demo_optax._compiler import _final
+from demo_optax._layout import _specs
 from demo_optax.workers import _differing, _offsets
 
 _OTHER_GRADIENTS = (
@@ -23,8 +24,8 @@ def per_worker_leaves(
     tx: optax.GradientTransformationExtraArgs,
     params: optax.Params,
     state: optax.OptState,
-    axis_name: str,
-    workers: int,
+    axis_name: _axis.MeshAxes,
+    mesh: _specs.AnyMesh,
     extra_args: dict[str, object],
 ) -> list[bool]:
     """A flag for each leaf of `state`. Refuses a `tx` whose workers would diverge."""
@@ -37,7 +38,8 @@ def per_worker_leaves(
         updates, state = tx.update(grads, state, params, **extra_args)
         return jax.tree.leaves(updates), jax.tree.leaves(state)
 
-    trace = jax.make_jaxpr(update, axis_env=[(axis_name, workers)], return_shape=True)
+    sizes = {name: mesh.shape[name] for name in _axis.parts(axis_name)}
+    trace = jax.make_jaxpr(update, axis_env=list(sizes.items()), return_shape=True)
     try:
         traced, (updates, _) = trace(params, state, params)
     except (TypeError, ValueError) as error:
@@ -55,7 +57,8 @@ def per_worker_leaves(
     # A leaf that differs after one step can make others differ in the next.
     while True:
         inputs = [True] * len(paths) + flags + [False] * len(paths)
-        results = _differing.results(traced.jaxpr, inputs, axis_name, workers)
+        by_axis = [_differing.results(traced.jaxpr, inputs, name) for name in sizes]
+        results = list(map(any, zip(*by_axis, strict=True)))
         update_flags, state_flags = results[: len(updates)], results[len(updates) :]
         if any(update_flags):
             first = jax.tree_util.keystr(paths[update_flags.index(True)])

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import heapq
-import itertools
 import numbers
 from collections.abc import Callable, Hashable
 
@@ -15,7 +13,7 @@ import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from demo_optax._base import _axis, _checks, _compat, _trees, _usage
+from demo_optax._base import _axis, _checks, _compat, _exchange_scope, _trees, _usage
 from demo_optax._base._types import ExtraArgs, Leaves, PyTree
 from demo_optax._layout import _devices, _labels, _shards, _specs
 from demo_optax.workers import _flax, _probe, _replicas
@@ -35,7 +33,7 @@ class Placement:
         # NNX would apply a parameter's sharding metadata to the state, one axis off.
         state = _trees.unwrap(self.state)
         if self.for_flax:
-            state = _flax.describe(state, self.specs, self.worker.axis_name)
+            state = _flax.describe(state, self.specs, _axis.parts(self.worker.axis_name))
         return _trees.refill(state, leaves)
 
 
@@ -54,18 +52,19 @@ class Distributor:
 
     tx: optax.GradientTransformationExtraArgs
     mesh: _specs.AnyMesh
-    axis_name: str
+    axis_name: _axis.MeshAxes
     param_specs: PyTree
     example_extra_args: dict[str, object]
     _placements: dict[Hashable, Placement] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def workers(self) -> int:
-        return self.mesh.shape[self.axis_name]
+        return _specs.count_workers(self.mesh, self.axis_name)
 
     @property
     def inner_axes(self) -> dict[str, int]:
-        sizes = {name: size for name, size in self.mesh.shape.items() if name != self.axis_name}
+        worker_axes = _axis.parts(self.axis_name)
+        sizes = {name: size for name, size in self.mesh.shape.items() if name not in worker_axes}
         return sizes if any(size > 1 for size in sizes.values()) else {}
 
     def placement(self, params: optax.Params, labels: _labels.Labels = ()) -> Placement:
@@ -92,7 +91,7 @@ class Distributor:
         state = abstract_state(unsharded)
         with _shards.inside(unsharded):
             per_worker = _probe.per_worker_leaves(
-                self.tx, params, state, self.axis_name, self.workers, self.example_extra_args
+                self.tx, params, state, self.axis_name, self.mesh, self.example_extra_args
             )
         if worker.inner_axes:
             state = abstract_state(worker)
@@ -106,7 +105,7 @@ class Distributor:
             shape = leaf.shape
             if own:
                 shape = (self.workers, *shape)
-                axes = ((self.axis_name,), *axes)
+                axes = (_axis.parts(self.axis_name), *axes)
             leaves.append(jax.ShapeDtypeStruct(shape, leaf.dtype))
             specs.append(_shards.spec(axes))
         state = _trees.refill(state, leaves)
@@ -170,9 +169,6 @@ class Distributor:
         placement = self.placement(like, _labels.find(state))
         self._check_state(state, placement, self.workers)
         axis = self.axis_name
-        own_leaves = itertools.compress(jax.tree.leaves_with_path(state), placement.per_worker)
-        for path, leaf in heapq.nlargest(1, own_leaves, key=lambda pair: pair[1].size):
-            _flax.warn_if_replicated(f"opt_state{jax.tree_util.keystr(path)}", leaf, axis)
         state_specs = [P(axis) if own else P() for own in placement.per_worker]
 
         def on_worker(
@@ -209,8 +205,8 @@ class Distributor:
             raise ValueError(
                 f"This shard_map is manual over {tuple(self.inner_axes)} as well as the worker "
                 "axis, so norms in the optimizer would see only a shard. Pass "
-                f"axis_names={{{self.axis_name!r}}} to it, or return the gradients with a leading "
-                "worker axis and call update outside it."
+                f"axis_names={set(_axis.parts(self.axis_name))} to it, or return the gradients "
+                "with a leading worker axis and call update outside it."
             )
         _axis.require_local(grads, self.axis_name)
         placement = self.placement(grads if params is None else params, _labels.find(state))
@@ -235,7 +231,8 @@ class Distributor:
 
         inner = _trees.refill(placement.state, on_own_leaves(_without_worker_axis, state))
         known = _devices.using(jax.sharding.get_abstract_mesh(), placement.worker.splits)
-        with _shards.inside(placement.worker), known:
+        scope = _exchange_scope.around(_axis.parts(self.axis_name))
+        with _shards.inside(placement.worker), known, scope:
             grads = _replicas.agree(grads, placement.worker)
             updates, inner = self.tx.update(grads, inner, params, **_trees.reveal(extra_args))
         return updates, _trees.refill(state, on_own_leaves(_with_worker_axis, inner))
@@ -298,7 +295,7 @@ def refuse_distributed(tx: optax.GradientTransformation) -> None:
 def distribute(
     tx: optax.GradientTransformation,
     mesh: _specs.AnyMesh,
-    axis_name: str,
+    axis_name: _axis.MeshAxes,
     *,
     param_specs: PyTree = None,
     example_extra_args: dict[str, object] | None = None,
@@ -313,9 +310,11 @@ def distribute(
     Args:
         tx: Any transformation that combines the workers' gradients over `axis_name`.
         mesh: The device mesh, with Auto or Explicit axes.
-        axis_name: The mesh axis of the workers. Other axes are the inside of a worker.
-        param_specs: The parameters' `PartitionSpec`s, as a tree or a prefix of it. Needed when
-            they are sharded over Auto axes. It may split them further than they are stored.
+        axis_name: The mesh axis of the workers, or a tuple of axes such as `("dcn", "data")`.
+            Other axes are the inside of a worker.
+        param_specs: The parameters' `PartitionSpec`s, as a tree, a prefix of it, or a function
+            of the parameters such as Linen's `get_partition_spec`. Needed when they are sharded
+            over Auto axes. It may split them further than they are stored.
         example_extra_args: An example of each extra argument that `tx.update` requires. All
             workers get the same values.
 
@@ -330,7 +329,7 @@ def distribute(
         >>> len(optax.tree.get(state, "residual")["w"]) == jax.device_count()
         True
     """
-    _checks.mesh_axis(mesh, axis_name)
+    _specs.count_workers(mesh, axis_name)
     refuse_distributed(tx)
     tx = optax.with_extra_args_support(tx)
     distributor = Distributor(tx, mesh, axis_name, param_specs, example_extra_args or {})

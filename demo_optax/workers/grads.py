@@ -1,28 +1,28 @@
 """Each worker's own gradient, with no all-reduce."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend import core
 from jax.sharding import PartitionSpec as P
 
-from demo_optax._base import _axis, _checks, _trees, _usage
-from demo_optax._base._types import PyTree
+from demo_optax._base import _axis, _checks, _compat, _trees, _usage
+from demo_optax._base._types import ArrayOrShape, Leaves, PyTree
 from demo_optax._layout import _shards, _specs
-from demo_optax.workers import _offsets, _one_worker, _streams
+from demo_optax.workers import _jaxprs, _offsets, _replay, _streams, _tracing
 
-# The parameters, the loss's other arguments, the key, and the optimizer's step counts.
-_ForAll = tuple[optax.Params, PyTree, jax.Array | None, list[jax.Array]]
-# The offsets, the batch, and the worker's index.
-_ForEach = tuple[_offsets.Offsets, PyTree, jax.Array]
+# The parameters, the loss's other arguments, and the key.
+_Inputs = tuple[optax.Params, PyTree, jax.Array | None]
 _Result = tuple[PyTree, optax.Updates]
 _NO_BATCH = object()
 
 
-def local_params(params: optax.Params, opt_state: optax.OptState, axis_name: str) -> optax.Params:
+def local_params(
+    params: optax.Params, opt_state: optax.OptState, axis_name: _axis.MeshAxes
+) -> optax.Params:
     """The point at which a worker differentiates, inside `shard_map`, `pmap` or `vmap`.
 
     It marks the parameters as differing between workers, which keeps `jax.grad` from summing the
@@ -42,7 +42,7 @@ def local_params(params: optax.Params, opt_state: optax.OptState, axis_name: str
 
 
 def _check_offsets(
-    params: optax.Params, offsets: _offsets.Offsets, workers: int, axis_name: str
+    params: optax.Params, offsets: _offsets.Offsets, workers: int, axis_name: _axis.MeshAxes
 ) -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
         offset = offsets.get(_trees.param_name(path))
@@ -55,8 +55,40 @@ def _check_offsets(
             )
 
 
+def _check_batch(batch: PyTree, workers: int) -> None:
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        if not leaf.shape or leaf.shape[0] % workers or not leaf.shape[0]:
+            raise ValueError(
+                f"batch{jax.tree_util.keystr(path)} has shape {leaf.shape}, which {workers} "
+                f"workers cannot share. Make its leading size a multiple of {workers}, or pass it "
+                "after the batch to give all workers the same value."
+            )
+
+
+def _check_that_it_is_read(batch: PyTree, traced: core.ClosedJaxpr) -> None:
+    """Refuses a loss that takes the whole batch from an enclosing function."""
+    leaves = jax.tree.leaves_with_path(batch)
+    if not leaves:
+        return
+    are_read = _jaxprs.inputs_read(traced.jaxpr)[-len(leaves) :]
+    closed_over = {jnp.shape(x) for x in traced.consts if jnp.ndim(x)}
+    for (path, leaf), is_read in zip(leaves, are_read, strict=True):
+        # What it closes over may be the leaf itself, or something made from the whole batch.
+        if not is_read and (leaf.shape in closed_over or (closed_over and not any(are_read))):
+            raise ValueError(
+                f"loss_fn does not read batch{jax.tree_util.keystr(path)} from its second "
+                "argument. If it takes the batch from an enclosing function, every worker computes "
+                "all of it. Write loss_fn(params, batch), and use that argument. For a loss that "
+                "needs no data, pass None as the batch."
+            )
+
+
 def worker_grads(
-    loss_fn: Callable[..., Any], mesh: _specs.AnyMesh, axis_name: str, *, has_aux: bool = False
+    loss_fn: Callable[..., Any],
+    mesh: _specs.AnyMesh,
+    axis_name: _axis.MeshAxes,
+    *,
+    has_aux: bool = False,
 ) -> Callable[..., Any]:
     """Like `jax.value_and_grad`, but keeps the workers' results apart.
 
@@ -86,28 +118,9 @@ def worker_grads(
         >>> losses.shape, grads.shape
         ((1,), (1, 3))
     """
-    _checks.mesh_axis(mesh, axis_name)
-    workers = mesh.shape[axis_name]
-    explicit = axis_name in _specs.explicit_axes(mesh)
-    value_and_grad = jax.value_and_grad(loss_fn, has_aux=has_aux)
-
-    def split(path: jax.tree_util.KeyPath, leaf: jax.typing.ArrayLike) -> jax.Array:
-        shape = jnp.shape(leaf)
-        if not shape or shape[0] % workers or not shape[0]:
-            raise ValueError(
-                f"batch{jax.tree_util.keystr(path)} has shape {shape}, which {workers} workers "
-                f"cannot share. Make its leading size a multiple of {workers}, or pass it after "
-                "the batch to give all workers the same value."
-            )
-        leaf = jnp.asarray(leaf)
-        axes = _specs.keep(_specs.known_axes(leaf), lambda axis: axis != axis_name)
-        axes = _specs.keep(axes, _specs.explicit_axes(mesh).__contains__)
-        spec = _shards.spec(((axis_name,) if explicit else (), *axes))
-        return jax.lax.reshape(
-            leaf,
-            (workers, shape[0] // workers, *shape[1:]),
-            out_sharding=spec if _specs.explicit_axes(mesh) else None,
-        )
+    workers = _specs.count_workers(mesh, axis_name)
+    worker_axes = _axis.parts(axis_name)
+    explicit = _specs.explicit_axes(mesh)
 
     def fn(
         params: optax.Params,
@@ -126,36 +139,53 @@ def worker_grads(
         _check_offsets(params, offsets, workers, axis_name)
         counts = _streams.step_counts(args, opt_state)
         # Only arrays cross into the mapped function, so flags and callables stay what they are.
-        results = run((params, _trees.hide(args), key, counts), offsets, batch)
+        results = run((params, _trees.hide(args), key), counts, offsets, batch)
         _streams.advance(args, has_step_counts=bool(counts))
         return results
 
-    def typed_as(leaf: jax.Array, given: P) -> jax.Array:
-        """Where the worker axis has size 1, the batch gets back the type that it was given with."""
-        current = jax.sharding.get_abstract_mesh()
-        if axis_name in current.explicit_axes and current.shape[axis_name] == 1:
-            return jax.reshard(leaf, given)
-        return leaf
+    def value_and_grad(inputs: _Inputs, batch: PyTree) -> _Result:
+        params, args, key = inputs
+        keyword = {} if key is None else {"key": key}
+        differentiated = jax.value_and_grad(loss_fn, has_aux=has_aux)
+        return differentiated(params, batch, *_trees.reveal(args), **keyword)
 
-    def on_worker(batch_specs: PyTree, shared: _ForAll, own: _ForEach) -> _Result:
-        params, args, key, counts = shared
-        offsets, batch, index = own
-        batch = jax.tree.map(typed_as, batch, batch_specs)
-        keyword = {} if key is None else {"key": jax.random.fold_in(key, index)}
-        args = _streams.fork(_trees.reveal(args), [index, *counts])
-        return value_and_grad(_offsets.shift(params, offsets), batch, *args, **keyword)
-
-    def grad_spec(leaf: jax.Array) -> P:
-        return _shards.spec(((axis_name,), *_specs.known_axes(leaf)))
+    def with_a_worker_axis(like: ArrayOrShape) -> P:
+        inner = _specs.keep(_specs.known_axes(like), lambda name: name not in worker_axes)
+        return _shards.spec((worker_axes, *inner))
 
     @jax.jit
-    def run(shared: _ForAll, offsets: _offsets.Offsets, batch: PyTree) -> _Result:
+    def run(inputs: _Inputs, counts: Leaves, offsets: _offsets.Offsets, batch: PyTree) -> _Result:
+        _check_batch(batch, workers)
+        traced = _tracing.on_one_worker(
+            value_and_grad, inputs, batch, workers, mesh.abstract_mesh, worker_axes
+        )
+        _check_that_it_is_read(batch, traced.jaxpr)
+        closed_over = _trees.hide(traced.jaxpr.consts)
+
+        def on_worker(for_all: PyTree, for_each: PyTree) -> Leaves:
+            (params, args, key), counts, closed_over = for_all
+            offsets, index, batch = for_each
+            params = _offsets.shift(params, jax.tree.map(lambda rows: rows[0], offsets))
+            args = _streams.fork(args, [index[0], *counts])
+            key = None if key is None else jax.random.fold_in(key, index[0])
+            leaves = jax.tree.leaves(((params, args, key), batch))
+            replay = _replay.Replay(worker_axes)
+            results = replay.run(traced.jaxpr.jaxpr, _trees.reveal(closed_over), *leaves)
+            return [jnp.asarray(result)[None] for result in results]
+
+        def on_mesh(for_all: PyTree, offsets: _offsets.Offsets, batch: PyTree) -> Leaves:
+            # With check_vma on, ordinary scans would be refused.
+            return _compat.shard_map(
+                on_worker,
+                in_specs=(P(), P(axis_name)),
+                out_specs=P(axis_name),
+                axis_names={*worker_axes, *(x for x, size in mesh.shape.items() if size == 1)},
+            )(for_all, (offsets, jnp.arange(workers), batch))
+
+        out_specs = [with_a_worker_axis(like) for like in jax.tree.leaves(traced.results)]
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            own = (offsets, jax.tree.map_with_path(split, batch), jnp.arange(workers))
-            out_specs = (P(axis_name), jax.tree.map(grad_spec, shared[0]))
-            batch_specs = jax.tree.map(lambda x: _shards.spec(_specs.known_axes(x)), batch)
-            one = functools.partial(on_worker, batch_specs)
-            results = _one_worker.on_each_worker(one, shared, own, mesh, axis_name, out_specs)
-        return _specs.anchor(results, mesh)
+            in_auto_mesh = _specs.as_auto(on_mesh, mesh, explicit, out_specs)
+            leaves = in_auto_mesh((inputs, counts, closed_over), offsets, batch)
+        return _specs.anchor(_trees.refill(traced.results, leaves), mesh)
 
     return fn

@@ -6,7 +6,6 @@ import sys
 import time
 
 import orbax.checkpoint as ocp
-
 import train_lm
 from lm import checkpoints, options, text
 

@@ -1,0 +1,139 @@
+"""Gathers and scatters that XLA can partition inside a worker.
+
+While the worker axis is manual, XLA's partitioner aborts the process on a gather or a scatter whose
+arrays are split in two ways at once, such as logits by the batch and by the vocabulary. No `except`
+catches that, and Auto axes do not show how an array is split. So each of these operations is given
+shardings that need only one way.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from demo_optax._base import _compat
+from demo_optax._base._types import Leaves, Shape
+from demo_optax._layout import _shards
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lookup:
+    """A gather of `rows` from a `table`, or a scatter of them into it.
+
+    Attributes:
+        table: The shape of the operand.
+        indices: The shape of the indices.
+        rows: The shape of a gather's result, or of a scatter's updates.
+        indexed: The table's dimensions into which the indices point.
+        parallel: The dimensions that can be split with no communication. Each is given as its
+            position in the table, in the indices (or None) and in the rows.
+    """
+
+    table: Shape
+    indices: Shape
+    rows: Shape
+    indexed: tuple[int, ...]
+    parallel: tuple[tuple[int, int | None, int], ...]
+
+    @classmethod
+    def of(cls, equation: core.JaxprEqn) -> "_Lookup":
+        # The dimension numbers of gathers and scatters have the same fields in the same order.
+        window, dropped, indexed, table_batch, index_batch = equation.params["dimension_numbers"]
+        arrays: list[Any] = [*equation.invars, *equation.outvars]
+        table, indices, rows = (array.aval.shape for array in arrays[:3])
+        from_indices = [dim for dim in range(len(rows)) if dim not in window]
+        sliced = [dim for dim in range(len(table)) if dim not in (*dropped, *table_batch)]
+        parallel: list[tuple[int, int | None, int]] = [
+            (in_table, in_indices, from_indices[in_indices])
+            for in_table, in_indices in zip(table_batch, index_batch, strict=True)
+        ]
+        for in_table, in_rows in zip(sliced, window, strict=True):
+            if in_table not in indexed and table[in_table] == rows[in_rows]:
+                parallel.append((in_table, None, in_rows))
+        return cls(table, indices, rows, tuple(indexed), tuple(parallel))
+
+    @property
+    def picks_one_of_each_row(self) -> bool:
+        """Whether it is `take_along_axis` with one index a row, as in a cross-entropy."""
+        if len(self.indexed) != 1 or math.prod(self.indices) != math.prod(self.rows):
+            return False
+        others = [dim for dim, size in enumerate(self.table) if size > 1 and dim != self.indexed[0]]
+        in_order = sorted(self.parallel, key=lambda dims: dims[2])
+        batch = [dims[0] for dims in in_order if dims[1] is not None and self.table[dims[0]] > 1]
+        return batch == others and math.prod(self.rows) == math.prod(self.table[d] for d in others)
+
+
+def needs_care(equation: core.JaxprEqn) -> bool:
+    """Returns whether this is a gather or a scatter that XLA could split in two ways."""
+    name = equation.primitive.name
+    return (name == "gather" or name.startswith("scatter")) and _compat.count_auto_devices() >= 4
+
+
+def bind(equation: core.JaxprEqn, operation: Callable[..., jax.Array], inputs: Leaves) -> jax.Array:
+    """Returns `operation(*inputs)`, which is the equation's gather or scatter."""
+    lookup = _Lookup.of(equation)
+    name = equation.primitive.name
+    is_float = jnp.issubdtype(jax.typeof(inputs[0]).dtype, jnp.floating)
+    if lookup.picks_one_of_each_row and is_float and name in ("gather", "scatter-add"):
+        return _by_comparing(lookup, equation.params, *inputs)
+
+    table_spec, index_spec, row_spec = _specs(lookup)
+
+    def constrain(x: jax.Array, spec: jax.P | None) -> jax.Array:
+        return x if spec is None else lax.with_sharding_constraint(x, spec)
+
+    result = operation(*map(constrain, inputs, (table_spec, index_spec, row_spec)))
+    return constrain(result, row_spec if name == "gather" else table_spec)
+
+
+def _specs(lookup: _Lookup) -> tuple[jax.P, jax.P | None, jax.P | None]:
+    """Returns the specs of the table, the indices and the rows. None leaves the choice to XLA."""
+    has_batch = any(in_indices is not None for _, in_indices, _ in lookup.parallel)
+    if not has_batch and math.prod(lookup.table) < math.prod(lookup.rows):
+        # Copying a small table to every device costs less than moving the rows.
+        return jax.P(), None, None
+    mesh = jax.sharding.get_abstract_mesh()
+    shapes = (lookup.table, lookup.indices, lookup.rows)
+    axes: list[list[tuple[str, ...]]] = [[()] * len(shape) for shape in shapes]
+    for name in mesh.auto_axes:
+        for dims in lookup.parallel:
+            pieces = math.prod(mesh.shape[axis] for axis in (*axes[0][dims[0]], name))
+            if lookup.table[dims[0]] % pieces == 0:
+                for of_array, dim in zip(axes, dims, strict=True):
+                    if dim is not None:
+                        of_array[dim] += (name,)
+                break
+    if not any(axes[0]) and lookup.indexed:
+        # Each device then looks in its part of the table, and XLA sums what they found.
+        axes[0][lookup.indexed[0]] = tuple(mesh.auto_axes)
+    table, indices, rows = (_shards.spec(tuple(of_array)) for of_array in axes)
+    return table, indices, rows
+
+
+def _by_comparing(
+    lookup: _Lookup,
+    params: dict[str, Any],
+    table: jax.Array,
+    indices: jax.Array,
+    updates: jax.Array | None = None,
+) -> jax.Array:
+    """Compares the index with each position. XLA fuses that, and the table stays where it is."""
+    (dim,) = lookup.indexed
+    size = lookup.table[dim]
+    one_a_row = (*lookup.table[:dim], 1, *lookup.table[dim + 1 :])
+    wanted = jnp.reshape(indices, one_a_row).astype(int)
+    clipped = jnp.clip(wanted, 0, size - 1)
+    is_picked = lax.broadcasted_iota(clipped.dtype, lookup.table, dim) == clipped
+    drops = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    is_dropped = (wanted != clipped) & drops
+    if updates is not None:
+        return table + jnp.where(is_picked & ~is_dropped, jnp.reshape(updates, one_a_row), 0)
+    picked = jnp.where(is_picked, table, 0).sum(dim, keepdims=True)
+    if drops:
+        picked = jnp.where(is_dropped, jnp.asarray(params["fill_value"], picked.dtype), picked)
+    return picked.reshape(lookup.rows)

@@ -1,0 +1,274 @@
+"""Running a function that was traced for the whole mesh on one worker's devices.
+
+JAX and Flax refuse much ordinary code once a mesh axis is manual. So a loss is traced as plain JAX
+would trace it, and its equations are then bound again, one by one, under a `shard_map` over the
+worker axes. There the other axes are Auto: what an Explicit type said becomes a sharding
+constraint, and nothing names a worker axis.
+
+This module alone depends on the parameters of JAX's primitives, which may change between versions.
+An equation that it does not know is bound as it was.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core, source_info_util
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from demo_optax._base import _compat, _trees
+from demo_optax._base._types import Leaves
+from demo_optax._layout import _shards
+from demo_optax.workers import _grouped_convolutions, _jaxprs, _lookups
+
+# They change only a value's type.
+_CASTS = ("reshard", "mesh_cast", "pvary")
+# Their jaxprs are programs for one device, in which the types mean something else.
+_KERNELS = ("pallas_call", "core_map", "mpmd_map")
+
+
+@dataclasses.dataclass(frozen=True)
+class Replay:
+    """Binds a jaxpr's equations again, in a mesh whose worker axes are manual.
+
+    Attributes:
+        worker_axes: The names of those axes.
+        within: Inside a `shard_map` of the loss's own, the size that each worker axis had in the
+            trace. There it splits one worker's data, and must not reach the other workers.
+    """
+
+    worker_axes: tuple[str, ...]
+    within: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    _retraced: dict[int, Any] = dataclasses.field(default_factory=dict, init=False)
+
+    def run(self, jaxpr: core.Jaxpr, consts: Sequence[Any], *args: Any) -> Leaves:
+        """Returns the results of a jaxpr, like `jax.core.eval_jaxpr`."""
+        consts = list(map(_without_a_mesh, consts))
+        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+        mesh = jax.sharding.get_abstract_mesh()
+
+        def read(x: core.Var | core.Literal) -> Any:
+            return _without_a_mesh(x.val) if isinstance(x, core.Literal) else values[x]
+
+        for equation in jaxpr.eqns:
+            info = equation.source_info
+            scopes = source_info_util.current_name_stack() + info.name_stack
+            with (
+                source_info_util.user_context(info.traceback, name_stack=scopes),
+                equation.ctx.manager,
+                _compat.in_mesh_of_any_size(mesh),
+            ):
+                results = self._bind(equation, list(map(read, equation.invars)))
+                for var, result in zip(equation.outvars, results, strict=True):
+                    values[var] = self._as_typed(result, var.aval, equation)
+        return list(map(read, jaxpr.outvars))
+
+    def _bind(self, equation: core.JaxprEqn, inputs: Leaves) -> Leaves:
+        primitive, params = equation.primitive, equation.params
+        if primitive.name in _CASTS:
+            return inputs
+        if primitive.name == "shard_map":
+            return self._shard_map(equation, inputs)
+        if primitive.name == "sharding_constraint":
+            return [self._constrain(inputs[0], equation.outvars[0].aval, params["sharding"])]
+        params = {name: self._param(primitive.name, name, x) for name, x in params.items()}
+        if primitive.name == "psum_invariant":
+            return lax.psum(inputs, params["axes"])
+        operation = functools.partial(primitive.bind, **primitive.get_bind_params(params))
+        for kind in (_lookups, _grouped_convolutions):
+            if kind.needs_care(equation):
+                return [kind.bind(equation, operation, inputs)]
+        results = operation(*inputs)
+        return results if primitive.multiple_results else [results]
+
+    def _param(self, primitive: str, name: str, value: Any) -> Any:
+        """Returns a primitive's parameter as it must be in the current mesh."""
+        if name in _jaxprs.AXIS_PARAMS and self.within:
+            return self._axes_within(value)
+        if name in ("sharding", "out_sharding") and isinstance(value, NamedSharding):
+            return None
+
+        def translate(x: Any) -> Any:
+            if _jaxprs.is_jaxpr(x) and primitive not in _KERNELS:
+                return self._retrace(x)
+            if isinstance(x, NamedSharding):
+                mesh = jax.sharding.get_abstract_mesh()
+                return x.update(mesh=mesh, spec=_without_manual_axes(x.spec))
+            return _untyped(x) if type(x) is jax.core.ShapedArray else x
+
+        return _jaxprs.map_items(translate, value)
+
+    def _retrace(self, jaxpr: Any) -> Any:
+        """A jaxpr that is called from several places stays one, and so is lowered once."""
+        if id(jaxpr) not in self._retraced:
+            is_closed = isinstance(jaxpr, core.ClosedJaxpr)
+            body, consts = (jaxpr.jaxpr, jaxpr.consts) if is_closed else (jaxpr, ())
+            types = [_untyped(var.aval) for var in body.invars]
+            closed = jax.make_jaxpr(functools.partial(self.run, body, consts))(*types)
+            self._retraced[id(jaxpr)] = closed if is_closed else closed.jaxpr
+        return self._retraced[id(jaxpr)]
+
+    def _as_typed(self, x: jax.Array, aval: Any, equation: core.JaxprEqn) -> jax.Array:
+        """Constrains a result to its Explicit type, unless XLA can see that from an input."""
+        if not getattr(aval, "shape", ()) or type(aval) is not jax.core.ShapedArray:
+            return x
+        if not aval.sharding.mesh.explicit_axes or aval.sharding.spec.unreduced:
+            return x
+        inputs: list[Any] = [var.aval for var in equation.invars]
+        is_like_the_inputs = bool(inputs) and all(
+            getattr(given, "shape", None) == aval.shape and given.sharding == aval.sharding
+            for given in inputs
+        )
+        if is_like_the_inputs:
+            return x
+        return self._constrain(x, aval, None)
+
+    def _constrain(self, x: jax.Array, aval: Any, sharding: Any) -> jax.Array:
+        """Applies both the Explicit axes of a type and the Auto axes of a constraint."""
+        if _compat.count_auto_devices() == 1:
+            return x
+        typed = _shards.dim_axes(_without_manual_axes(aval.sharding.spec), aval.ndim)
+        if isinstance(sharding, NamedSharding):
+            asked = [*_without_manual_axes(sharding.spec), *[None] * aval.ndim]
+        else:
+            auto = jax.sharding.get_abstract_mesh().auto_axes
+            is_open = set(auto) - set(aval.sharding.mesh.explicit_axes)
+            asked = [P.UNCONSTRAINED if is_open else None] * aval.ndim
+        entries = [
+            axes or entry if entry in (None, P.UNCONSTRAINED) else (*axes, *jax.tree.leaves(entry))
+            for axes, entry in zip(typed, asked, strict=False)
+        ]
+        return lax.with_sharding_constraint(x, P(*entries))
+
+    def _axes_within(self, names: Any) -> Any:
+        """Returns a collective's axes, with each worker axis turned into its `vmap`'s."""
+        if not isinstance(names, tuple):
+            return _name_within(names) if names in self.within else names
+        # vmap has no rule for gathering over its own axis together with another.
+        needed = tuple(name for name in names if self.within.get(name) != 1) or names[:1]
+        return tuple(map(self._axes_within, needed))
+
+    def _shard_map(self, equation: core.JaxprEqn, inputs: Leaves) -> Leaves:
+        """Maps the other axes as the loss did, and the worker axes with `vmap`."""
+        params, manual = equation.params, _jaxprs.mapped_axes(equation)
+        traced_sizes = params["mesh"].shape
+        within = {name: traced_sizes[name] for name in self.worker_axes if name in manual}
+        axis_names = set(manual) - set(jax.sharding.get_abstract_mesh().manual_axes)
+        replay = Replay(self.worker_axes, {**self.within, **within})
+        body: Callable[..., Leaves] = functools.partial(replay.run, params["jaxpr"], ())
+        in_specs, out_specs = params["in_specs"], params["out_specs"]
+
+        # Each value gets a leading axis for each worker axis that splits it.
+        def split_by(spec: P) -> list[str]:
+            return [x for x in within if within[x] > 1 and x in jax.tree.leaves(tuple(spec))]
+
+        for name in reversed(within):
+            in_axes = [name in split_by(spec) for spec in in_specs]
+            out_axes = [name in split_by(spec) for spec in out_specs]
+            body = _over_parts(body, name, within[name], in_axes, out_axes)
+
+        def local_spec(spec: P) -> P:
+            return P(*[None] * len(split_by(spec)), *_without_manual_axes(spec))
+
+        if axis_names:
+            body = _compat.shard_map(
+                body,
+                in_specs=tuple(map(local_spec, in_specs)),
+                out_specs=list(map(local_spec, out_specs)),
+                axis_names=axis_names,
+            )
+        pairs = zip(inputs, in_specs, strict=True)
+        results = body(*(_split(x, spec, split_by(spec), traced_sizes) for x, spec in pairs))
+        pairs = zip(results, out_specs, strict=True)
+        return [_join(x, spec, split_by(spec), traced_sizes) for x, spec in pairs]
+
+
+def _without_manual_axes(spec: P) -> P:
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+
+    def without(entry: Any) -> Any:
+        if entry is P.UNCONSTRAINED:
+            return entry
+        return tuple(name for name in jax.tree.leaves(entry) if name not in manual) or None
+
+    return P(*map(without, spec.partitions))
+
+
+def _untyped(aval: Any) -> Any:
+    """Returns an array's type without its sharding. Other types stay as they are."""
+    if type(aval) is not jax.core.ShapedArray:
+        return aval
+    return jax.core.ShapedArray(
+        aval.shape, aval.dtype, aval.weak_type, memory_space=aval.memory_space
+    )
+
+
+def _without_a_mesh(constant: Any) -> Any:
+    """A constant remembers the mesh in which it was made, and a NumPy array does not."""
+    if isinstance(constant, jax.core.Tracer) or not isinstance(constant, jax.Array | np.ndarray):
+        return constant
+    if jax.typeof(constant).sharding.mesh.empty or _trees.is_key(constant):
+        return constant
+    return np.asarray(constant)
+
+
+def _name_within(axis_name: str) -> str:
+    return f"{axis_name} within a worker"
+
+
+def _over_parts(
+    fn: Callable[..., Leaves], name: str, size: int, split_in: list[bool], split_out: list[bool]
+) -> Callable[..., Leaves]:
+    """Maps `fn` over the leading axis of the flagged inputs and results."""
+    in_axes = tuple(0 if is_split else None for is_split in split_in)
+    mapped = jax.vmap(fn, in_axes, axis_name=_name_within(name), axis_size=size)
+
+    def run(*args: jax.Array) -> Leaves:
+        pairs = zip(mapped(*args), split_out, strict=True)
+        return [x if is_split else x[0] for x, is_split in pairs]
+
+    return run
+
+
+def _factors(spec: P, rank: int) -> list[str | int]:
+    """Lists what indexes an array, from major to minor: mesh axes, and dimensions of a shard."""
+    factors: list[str | int] = []
+    for dim, axes in enumerate(_shards.dim_axes(spec, rank)):
+        factors += [*axes, dim]
+    return factors
+
+
+def _split(x: jax.Array, spec: P, names: list[str], sizes: Mapping[str, int]) -> jax.Array:
+    """Moves the parts into which the named mesh axes split `x` to leading axes."""
+    if not names:
+        return x
+    axes = _shards.dim_axes(spec, x.ndim)
+    shard = [n // math.prod(sizes[a] for a in on) for n, on in zip(x.shape, axes, strict=True)]
+    factors = _factors(spec, x.ndim)
+    parts = x.reshape([shard[f] if isinstance(f, int) else sizes[f] for f in factors])
+    parts = jnp.moveaxis(parts, [factors.index(name) for name in names], range(len(names)))
+    rest = [
+        n // math.prod(sizes[a] for a in on if a in names)
+        for n, on in zip(x.shape, axes, strict=True)
+    ]
+    return parts.reshape(*parts.shape[: len(names)], *rest)
+
+
+def _join(parts: jax.Array, spec: P, names: list[str], sizes: Mapping[str, int]) -> jax.Array:
+    """The inverse of `_split`, which for a permutation is its transpose."""
+    if not names:
+        return parts
+    shape = parts.shape[len(names) :]
+    axes = _shards.dim_axes(spec, len(shape))
+    whole = [
+        n * math.prod(sizes[a] for a in on if a in names) for n, on in zip(shape, axes, strict=True)
+    ]
+    split = functools.partial(_split, spec=spec, names=names, sizes=sizes)
+    return jax.linear_transpose(split, jax.ShapeDtypeStruct(whole, parts.dtype))(parts)[0]
