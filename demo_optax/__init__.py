@@ -30,6 +30,7 @@ from demo_optax.optimizers.onebit.zero_one import ZeroOneAdamState, zero_one_ada
 from demo_optax.workers.distribute import distribute, state_specs
 from demo_optax.workers.grads import local_params, worker_grads
 from demo_optax.workers.resize import resize_workers
+from demo_optax.workers.restore import restore
 from demo_optax.workers.wrappers import (
     AccumulateState,
     ApplyIfAllFiniteState,
@@ -57,6 +58,7 @@ __all__ = [
     "state_specs",
     "accumulate",
     "apply_if_all_finite",
+    "restore",
     "resize_workers",
     "from_adam",
     "traffic",

@@ -45,7 +45,7 @@ def resize(fresh: Any, old: Any) -> Any:
     """Converts a saved state for another mesh, where averaging over the workers is not enough.
 
     Args:
-        fresh: The new optimizer's state.
+        fresh: The new optimizer's state. Under `restore`, its leaves may be shapes alone.
         old: The same class, holding the saved NumPy arrays at their saved shapes.
 
     Returns:

@@ -103,8 +103,7 @@ def train(args: argparse.Namespace, mesh: jax.sharding.Mesh, tokens: Any) -> Non
         tx = dx.distribute(make_optimizer(args), mesh, "dp", param_specs=specs)
         if not saved:
             return saved, tx, params, tx.init(params)
-        same = checkpoints.same_layout(saved["settings"], report.settings(args, mesh, tokens))
-        return saved, tx, *checkpoints.restore(checkpoint, params, tx.init(params), same)
+        return saved, tx, *checkpoints.restore(checkpoint, params, tx.init(params))
 
     saved, tx, params, opt_state = safety.from_last_whole(args.out / "checkpoints", start, say)
     settings, done = report.settings(args, mesh, tokens), len(saved["train_loss"]) if saved else 0

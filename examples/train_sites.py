@@ -99,7 +99,7 @@ def train(args: argparse.Namespace) -> tuple[Any, float]:
             if checkpoint is None:
                 return tx.init(params), 0
             with safety.reading():
-                state = safety.load_site_state(checkpoint / "default", tx.init(params))
+                state = dx.restore(checkpoint, tx.init(params))
             return state, int(checkpoint.name)
 
         def save(step: int) -> None:

@@ -157,8 +157,3 @@ def restore_on_host(path):
     checkpointer = ocp.StandardCheckpointer()
     shapes = checkpointer.metadata(path).item_metadata.tree
     return checkpointer.restore(path, jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes))
-
-
-def restore_migrated(path, fresh):
-    """A state that an earlier release saved in another structure, as the changelog has it done."""
-    return dx.resize_workers(restore_on_host(path), fresh)

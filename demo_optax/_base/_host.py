@@ -1,7 +1,7 @@
 """Arrays and values between the devices and the hosts of a job."""
 
 import pickle
-from typing import TypeGuard, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -104,16 +104,43 @@ def replicate(value: np.ndarray | jax.Array, beside: jax.Array) -> jax.Array:
     return jax.make_array_from_callback(value.shape, sharding, np.asarray(value).__getitem__)
 
 
-def place(value: np.ndarray, like: jax.Array) -> jax.Array:
-    """Undoes `fetch`, with the dtype and sharding of `like`."""
+def stored_shape(leaf: Any) -> tuple[int, ...]:
+    """The shape that `fetch` gives a leaf, which may be abstract or deleted."""
+    if _trees.is_key(leaf):
+        keys = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+        return jax.eval_shape(jax.random.key_data, keys).shape
+    return tuple(getattr(leaf, "shape", ()))
+
+
+def committed_sharding(leaf: object) -> jax.sharding.Sharding | None:
+    """The sharding of an array or a shape, or None if a step is free to move it."""
+    return getattr(leaf, "sharding", None) if getattr(leaf, "committed", True) else None
+
+
+def place(value: np.ndarray, like: Any) -> jax.Array:
+    """Undoes `fetch`, with the dtype and sharding of `like`, which may be abstract."""
+    sharding = committed_sharding(like)
     if _trees.is_key(like):
-        data = place(value, jax.random.key_data(like))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
+        integers = jax.ShapeDtypeStruct(stored_shape(like), np.uint32, sharding=sharding)
+        return jax.random.wrap_key_data(place(value, integers), dtype=like.dtype)
     value = value.astype(jnp.result_type(like), copy=False)
-    if not isinstance(like, jax.Array) or not like.committed:
+    if sharding is None:
         return jnp.asarray(value)
-    placed = jax.make_array_from_callback(like.shape, on_device(like.sharding), value.__getitem__)
-    return to_host(placed) if is_on_host(like) else placed
+    placed = jax.make_array_from_callback(like.shape, on_device(sharding), value.__getitem__)
+    return in_memory_of(placed, sharding)
+
+
+def in_memory_of(leaf: jax.Array, sharding: jax.sharding.Sharding | None) -> jax.Array:
+    """Moves an array to the host's memory if the sharding says so."""
+    return to_host(leaf) if sharding and sharding.memory_kind == "pinned_host" else leaf
+
+
+def processes_where(condition: bool) -> list[int]:
+    """The indices of the job's processes that give True. All must call it."""
+    if jax.process_count() == 1:
+        return [0] if condition else []
+    with jax.set_mesh(None):
+        return np.flatnonzero(multihost_utils.process_allgather(np.asarray(condition))).tolist()
 
 
 def from_first(value: T) -> T:

@@ -144,7 +144,8 @@ def _metrics(errors: OneBitErrors) -> dict[str, jax.Array]:
 def _resize(fresh: OneBitErrors, old: OneBitErrors) -> OneBitErrors:
     """Moves both errors into the workers' own, in the fresh layout."""
     old_layout = _record.read(old.layout)
-    new_layout = _record.read(fresh.layout)
+    layout = _relayout.recall(fresh.layout)
+    new_layout = _record.read(layout)
     if old_layout == new_layout:
         return old
     old_shapes = [shape for shape, _, _ in old_layout["leaves"]]
@@ -155,10 +156,7 @@ def _resize(fresh: OneBitErrors, old: OneBitErrors) -> OneBitErrors:
     owed = _owed_to_the_mean(by_worker, old_layout)
     # With the fresh scales of zero, the stored value is the error itself.
     worker = [np.broadcast_to(x, old.position.shape + x.shape) for x in owed]
-    server, scales = jax.tree.map(
-        lambda x: np.zeros(x.shape, x.dtype), (fresh.server, fresh.scales)
-    )
-    return fresh._replace(worker=_trees.refill(old.worker, worker), server=server, scales=scales)
+    return _relayout.zeros(fresh)._replace(worker=_trees.refill(old.worker, worker), layout=layout)
 
 
 def _owed_to_the_mean(errors: OneBitErrors, layout: Json) -> list[np.ndarray]:

@@ -8,9 +8,31 @@ import jax.numpy as jnp
 import numpy as np
 
 from demo_optax._base import _trees
-from demo_optax._base._types import Json, PyTree
+from demo_optax._base._types import Json, PyTree, Tree
+from demo_optax._layout import _record
 from demo_optax.kernels.tiles import bases
 from demo_optax.kernels.tiles.tiling import Tiling
+
+# Each layout that an `init` has described, by its fingerprint. An abstract state has only that.
+_LAYOUTS: dict[str, object] = {}
+
+
+def record(layout: object) -> _record.Record:
+    """Returns the record of a layout, which `recall` can make again."""
+    made = _record.make(layout)
+    _LAYOUTS.update(dict.fromkeys(made, layout))
+    return made
+
+
+def recall(fresh: _record.Record) -> _record.Record:
+    """Returns a fresh state's record with its value, also if the state is abstract or deleted."""
+    (fingerprint,) = fresh
+    return _record.make(_LAYOUTS[fingerprint]) if fingerprint in _LAYOUTS else fresh
+
+
+def zeros(tree: Tree) -> Tree:
+    """Returns zeros on the host for a tree that may be abstract."""
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), tree)
 
 
 def check_shapes(

@@ -33,6 +33,10 @@ def _orthonormal(x: jax.Array) -> jax.Array:
     return jnp.linalg.qr(x).Q
 
 
+def _random_start(shape: tuple[int, ...]) -> jax.Array:
+    return jax.random.normal(jax.random.key(0, impl="threefry2x32"), shape, jnp.float32)
+
+
 def _matrix(x: jax.Array) -> jax.Array:
     return x.reshape(-1, x.shape[-1])
 
@@ -73,7 +77,7 @@ class LowRank(Exchange):
             return None
         *leading, columns = split.shard_shape
         shape = (*[1] * (len(leading) - 1), columns, min(self.rank, math.prod(leading)))
-        return jax.random.normal(jax.random.key(0, impl="threefry2x32"), shape, jnp.float32)
+        return _random_start(shape)
 
     def init(self, params: list[jax.Array], layout: Layout) -> LowRankState:
         right = list(map(self._first_right, layout.splits))
@@ -129,5 +133,7 @@ def _resize(fresh: LowRankState, old: LowRankState) -> LowRankState:
             name = jax.tree_util.keystr(path, simple=True, separator="/")
             raise ValueError(f"error/{name} is for a parameter of shape {before}, not {after}")
     # Where the shards have changed, the iteration starts again.
-    right = jax.tree.map(lambda a, b: a if a.shape == b.shape else b, old.right, fresh.right)
+    right = jax.tree.map(
+        lambda a, b: a if a.shape == b.shape else _random_start(b.shape), old.right, fresh.right
+    )
     return old._replace(right=right)

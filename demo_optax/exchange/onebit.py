@@ -17,7 +17,7 @@ from demo_optax._base import _axis
 from demo_optax._layout import _joined, _record
 from demo_optax._layout._joined import Joined
 from demo_optax._layout._shards import Layout
-from demo_optax.exchange import _buffers, _wire
+from demo_optax.exchange import _buffers, _relayout, _wire
 from demo_optax.exchange._buffers import Buffers
 from demo_optax.exchange._onebit_errors import JoinedErrors, OneBitErrors, unsent
 from demo_optax.exchange.protocol import Exchange, Leaves, Payload, Round
@@ -126,7 +126,7 @@ class OneBit(Exchange):
 
     def record(self, layout: Layout) -> _record.Record:
         """Returns what the errors record about this layout."""
-        return _record.make(_buffers.describe(layout, self.fused))
+        return _relayout.record(_buffers.describe(layout, self.fused))
 
     def send(
         self, tree: Leaves, state: OneBitErrors, layout: Layout, round: Round

@@ -45,7 +45,7 @@ def start(splits: Sequence[Split], tilings: Sequence[Tiling], basis: str) -> Sca
         count=jnp.zeros((), jnp.int32),
         residual=[jnp.zeros((*t.grid, t.entries), jnp.float32) for t in tilings],
         energy=jnp.zeros(2, jnp.float32),
-        layout=_record.make(record),
+        layout=_relayout.record(record),
     )
 
 
@@ -83,7 +83,8 @@ def _metrics(state: ScaleByDemoState) -> dict[str, jax.Array]:
 def _resize(fresh: ScaleByDemoState, old: ScaleByDemoState) -> ScaleByDemoState:
     """Returns the old residual, cut into the fresh layout's tiles."""
     before = _record.read(old.layout)
-    after = _record.read(fresh.layout)
+    layout = _relayout.recall(fresh.layout)
+    after = _record.read(layout)
     if before == after:
         return old
     shapes = (list(map(_relayout.demo_shape, layout["leaves"])) for layout in (before, after))
@@ -98,4 +99,4 @@ def _resize(fresh: ScaleByDemoState, old: ScaleByDemoState) -> ScaleByDemoState:
         return np.broadcast_to(rows, workers + rows.shape[1:]) if workers else rows[0]
 
     retiled = map(retile, jax.tree.leaves(old.residual), before["leaves"], after["leaves"])
-    return old._replace(residual=_trees.refill(old.residual, retiled), layout=fresh.layout)
+    return old._replace(residual=_trees.refill(old.residual, retiled), layout=layout)

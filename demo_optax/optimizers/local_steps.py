@@ -70,15 +70,18 @@ def _metrics(state: LocalStepsState) -> dict[str, jax.Array]:
 @hooks.resize.register(LocalStepsState)
 def _resize(fresh: LocalStepsState, old: LocalStepsState) -> LocalStepsState:
     before = _record.read(old.layout)
-    after = _record.read(fresh.layout)
+    layout = _relayout.recall(fresh.layout)
+    after = _record.read(layout)
     _relayout.check_shapes("progress", fresh.progress, before["shapes"], after["shapes"])
+    if before == after:
+        return old
     # A payload leaves `progress` only when it is applied, so dropping one loses nothing.
-    return old if before == after else old._replace(flight=fresh.flight, layout=fresh.layout)
+    return old._replace(flight=_relayout.zeros(fresh.flight), layout=layout)
 
 
 def _describe(transport: Transport) -> _record.Record:
     shapes = {"shapes": [split.shape for split in transport.layout.splits]}
-    return _record.make({**shapes, **transport.describe()} if transport.timing.overlap else shapes)
+    return _relayout.record(shapes | (transport.describe() if transport.timing.overlap else {}))
 
 
 def _init(recipe: Recipe, params: optax.Params) -> LocalStepsState:

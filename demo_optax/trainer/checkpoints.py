@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import msgspec
-import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -73,13 +72,11 @@ class SiteFolder:
                 if not leaf.is_deleted():
                     leaf.delete()
             try:
-                state = _read(self.path / str(step) / "default", fresh)
-                failure = None
-            except Exception as error:  # Orbax raises plain ones.
-                failure = _cause(error)
-            if machine.from_all_processes(failure is not None).any():
-                self._set_aside(step, f"cannot be read ({failure or 'on another host'})")
-            elif int(state[-1].run) != self._run_id:
+                state = dx.restore(self.path / str(step), fresh)
+            except (OSError, ValueError) as error:  # All processes raise, or none.
+                self._set_aside(step, f"cannot be read ({_cause(error)})")
+                continue
+            if int(state[-1].run) != self._run_id:
                 self._set_aside(step, "belongs to another run")
             else:
                 log.info("Restored its own state of step %d.", step)
@@ -117,18 +114,3 @@ class SiteFolder:
                 f"{self.path} was not written ({_cause(error)}). Make room on that disk, or give "
                 "another --out. The run's weights are safe in its store."
             ) from None
-
-
-def _read(item: epath.Path, fresh: Any) -> Any:
-    """Unlike a CheckpointManager, it does not wait for processes that may have failed."""
-    handler = ocp.StandardCheckpointHandler()
-    item = item if "://" in str(item) else item.resolve()
-    saved = handler.metadata(item).tree
-    if len(jax.tree.leaves(saved)) == len(jax.tree.leaves(fresh)):
-        target = jax.tree.map(ocp.utils.to_shape_dtype_struct, fresh)
-        return handler.restore(item, args=ocp.args.StandardRestore(target))
-    # An earlier release saved it in another structure.
-    on_the_host = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), saved)
-    return dx.resize_workers(
-        handler.restore(item, args=ocp.args.StandardRestore(on_the_host)), fresh
-    )

@@ -1,6 +1,9 @@
 """Carrying an optimizer state over to another worker count, mesh or tiling."""
 
+import collections
 import itertools
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,8 @@ from demo_optax._base._types import PyTree
 from demo_optax._layout import _record
 
 Names = _trees.Names
+# Arrays on the host. Those that need no conversion may already be on their devices.
+Values = dict[Names, Any]
 # The worker axis, if there is one, of an old array and of the new one.
 Leading = tuple[tuple[int, ...], tuple[int, ...]]
 _OPTIONAL = {("inner_state", "mu"), ("outer", "trace"), ("momentum", "trace")}
@@ -26,7 +31,7 @@ def resize_workers(old_state: optax.OptState, fresh_state: optax.OptState) -> op
     workers take the old workers' in turn. `hooks.resize` converts the rest, so DeMo's residual is
     tiled anew, and 1-bit server errors join the worker errors. If nothing changed, neither does the
     state. It also carries over a state that an earlier release saved in another structure. It runs
-    on the host, outside `jit`, and every process must call it.
+    on the host, outside `jit`, and every process must call it. For a checkpoint, use `restore`.
 
     Args:
         old_state: The state to carry over, or the plain dicts and lists that Orbax restores from
@@ -44,43 +49,193 @@ def resize_workers(old_state: optax.OptState, fresh_state: optax.OptState) -> op
         >>> int(dx.resize_workers(state, new.init(params)).count)
         1
     """
-    fresh = _by_name(fresh_state)
-    if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in fresh.values()):
+    abstract = jax.ShapeDtypeStruct | jax.core.Tracer
+    if any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(fresh_state)):
         raise ValueError("fresh_state must hold real arrays: pass tx.init(params), outside jit.")
-    values = {name: _host.fetch(leaf) for name, leaf in _by_name(old_state).items()}
-    _migrate(values, fresh_state)
-    _follow_the_settings(values, fresh)
-    if missing := fresh.keys() - values.keys():
-        raise _mismatch(f"{'/'.join(min(missing))} is missing")
-    if unused := values.keys() - fresh.keys():
-        raise _mismatch(f"{'/'.join(min(unused))} has no place in fresh_state")
+    target = Target(fresh_state, "old_state", "fresh_state", is_one_state=True)
+    return target.fill(jax.tree.map(_host.fetch, old_state))
 
-    with jax.set_mesh(None):
-        converted = _convert(values, fresh_state)
-        likes = {name: _trees.key_data(leaf) for name, leaf in fresh.items()}
-        # Only these leaves can tell another worker count from another model.
-        telling = [name for name in likes if name in converted or _has_a_row_a_device(likes[name])]
-        axes = (_leading(values[name].shape, np.shape(likes[name])) for name in telling)
+
+def unboxed_name(path: jax.tree_util.KeyPath) -> Names:
+    """Returns a leaf's name, which is the same with and without a box of Flax's around it."""
+    name = _trees.names(path)
+    while name[-1:] == ("value",):
+        name = name[:-1]
+    return name
+
+
+def name_of(path: jax.tree_util.KeyPath) -> Names:
+    """Returns the name by which an old leaf and a new one find each other."""
+    return _record.without_fingerprint(unboxed_name(path))
+
+
+def _by_name(tree: PyTree) -> Values:
+    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+class Target:
+    """A tree that old values are fitted to. Its leaves may be abstract.
+
+    Args:
+        tree: An optimizer's state, or a tree that holds some.
+        source: What errors call the old values.
+        label: What errors call the tree.
+        is_one_state: Whether the whole tree is known to be an optimizer's state.
+    """
+
+    def __init__(self, tree: PyTree, source: str, label: str, *, is_one_state: bool) -> None:
+        self.tree = tree
+        self.leaves = _by_name(tree)
+        self._source = source
+        self._label = label
+        states = _with_state_classes(tree)
+        self._migrated = _by_prefix(_trees.hooked(states, _migrations.migrate))
+        self._resized = _by_prefix(_trees.hooked(states, hooks.resize))
+        self._states = {()} if is_one_state else set(_by_prefix(_trees.find(states, _is_state)))
+
+    def has_hook(self, name: Names) -> bool:
+        """Whether `fill` may pass the value of this name to a hook, which takes NumPy arrays."""
+        return _is_inside(name, self._migrated) or _is_inside(name, self._resized)
+
+    def check_names(self, old: PyTree) -> None:
+        """Raises unless `old` has a value for each leaf, once it is migrated, and no other."""
+        self._match_names(_by_name(old))
+
+    def place(self, old: PyTree) -> PyTree:
+        """Returns the tree with the values of `old`, which has the same names and shapes."""
+        return self._place(_by_name(old))
+
+    def fill(self, old: PyTree) -> PyTree:
+        """Returns the tree with the values of `old`, migrated and resized."""
+        values = _by_name(old)
+        self._match_names(values)
+        with jax.set_mesh(None):
+            self._convert(values)
+        shapes = {name: _host.stored_shape(leaf) for name, leaf in self.leaves.items()}
+        telling = filter(self._tells_the_worker_count, shapes)
+        axes = (_leading(_host.stored_shape(values[name]), shapes[name]) for name in telling)
         leading = next(filter(None, axes), None)
-        fitted = [_fit(name, values[name], np.shape(like), leading) for name, like in likes.items()]
-        return _trees.refill(fresh_state, list(map(_host.place, fitted, fresh.values())))
+        for name, shape in shapes.items():
+            saved = _host.stored_shape(values[name])
+            if saved == shape:
+                continue
+            if leading is None or _leading(saved, shape) != leading:
+                raise self._mismatch(f"{_text(name)} has shape {saved}, which does not fit {shape}")
+            values[name] = _fit(values[name], shape, leading)
+        return self._place(values)
+
+    def _place(self, values: Values) -> PyTree:
+        with jax.set_mesh(None):
+            placed = [_placed_like(values[name], like) for name, like in self.leaves.items()]
+        return _trees.refill(self.tree, placed)
+
+    def _match_names(self, values: Values) -> None:
+        """Brings the arrays that an earlier release saved into today's structure."""
+        for prefix, state in self._migrated.items():
+            inside = [name for name in values if name[: len(prefix)] == prefix]
+            saved = {name[len(prefix) :]: values.pop(name) for name in inside}
+            migrated = _migrations.migrate(state, saved)
+            values.update({prefix + name: value for name, value in migrated.items()})
+        _follow_the_settings(values, self.leaves)
+        if missing := self.leaves.keys() - values.keys():
+            raise self._mismatch(f"{_text(min(missing))} is missing")
+        if unused := values.keys() - self.leaves.keys():
+            raise self._mismatch(f"{_text(min(unused))} has no place in {self._label}")
+
+    def _convert(self, values: Values) -> None:
+        """Passes the values through the hooks."""
+        for prefix, state in self._resized.items():
+            names = [prefix + name for name in _by_name(state)]
+            try:
+                result = hooks.resize(state, _trees.refill(state, [values[name] for name in names]))
+            except ValueError as error:
+                raise self._mismatch("/".join((*prefix, str(error)))) from error
+            for name, leaf in zip(names, jax.tree.leaves(result), strict=True):
+                if isinstance(leaf, jax.ShapeDtypeStruct):
+                    raise ValueError(
+                        f"Resizing starts {_text(name)} afresh, but {self._label} has only its "
+                        "shape. Pass the result of the optimizer's init."
+                    )
+                values[name] = _host.fetch(leaf)
+
+    def _tells_the_worker_count(self, name: Names) -> bool:
+        """In any other leaf, a different leading axis may as well come from another model."""
+        if _is_inside(name, self._resized):
+            return True
+        sharding = getattr(leaf := self.leaves[name], "sharding", None)
+        has_a_row_a_device = sharding is not None and sharding.shard_shape(leaf.shape)[:1] == (1,)
+        return has_a_row_a_device and ("opt_state" in name or _is_inside(name, self._states))
+
+    def _mismatch(self, problem: str) -> ValueError:
+        return ValueError(
+            f"{self._source} does not fit: its {problem}. It and {self._label} must come from the "
+            "same model and the same chain of transformations."
+        )
 
 
-def _by_name(tree: PyTree) -> dict[Names, jax.Array]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {_record.without_fingerprint(_trees.names(path)): leaf for path, leaf in leaves}
+def _placed_like(value: Any, like: Any) -> Any:
+    """Returns the value as the same kind of leaf as `like`."""
+    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
+        value = np.array(_host.fetch(value), getattr(like, "dtype", None))
+        return value if hasattr(like, "dtype") else value.item()
+    if isinstance(value, jax.Array) and not _trees.is_key(value):
+        return _host.in_memory_of(value, like.sharding)
+    return _host.place(_host.fetch(value), like)
 
 
-def _migrate(values: dict[Names, np.ndarray], fresh_state: optax.OptState) -> None:
-    """Brings the arrays that an earlier release saved into today's structure."""
-    for path, state in _trees.hooked(fresh_state, _migrations.migrate):
-        prefix = _trees.names(path)
-        inside = [name for name in values if name[: len(prefix)] == prefix]
-        saved = {name[len(prefix) :]: values.pop(name) for name in inside}
-        values.update({prefix + name: x for name, x in _migrations.migrate(state, saved).items()})
+def _text(name: Names) -> str:
+    return "/".join(name) or "only array"
 
 
-def _follow_the_settings(values: dict[Names, np.ndarray], fresh: dict[Names, jax.Array]) -> None:
+def _by_prefix(nodes: Iterable[tuple[jax.tree_util.KeyPath, PyTree]]) -> dict[Names, PyTree]:
+    return {_trees.names(path): node for path, node in nodes}
+
+
+def _is_inside(name: Names, prefixes: Container[Names]) -> bool:
+    return any(name[:length] in prefixes for length in range(len(name) + 1))
+
+
+def _is_state(node: object) -> bool:
+    return type(node).__module__.partition(".")[0] in ("optax", "demo_optax")
+
+
+def _with_state_classes(tree: PyTree) -> PyTree:
+    """Returns the tree without Flax's boxes, and with the classes that the hooks know.
+
+    `nnx.state` turns each NamedTuple into a mapping, and leaves out the fields with no arrays.
+    """
+    registries = (hooks.resize.registry, _migrations.migrate.registry)
+    classes = [cls for registry in registries for cls in registry if hasattr(cls, "_fields")]
+
+    def rebuild(node: Any) -> PyTree:
+        if _trees.is_box(node):
+            inside = jax.tree.leaves_with_path(node)
+            return inside[0][1] if [unboxed_name(path) for path, _ in inside] == [()] else node
+        if not isinstance(node, Mapping):
+            return node
+        fields = {key: visit(value) for key, value in node.items()}
+        for cls in classes:
+            if fields.keys() <= set(cls._fields) and 4 * len(fields) >= 3 * len(cls._fields):
+                return cls(*map(fields.get, cls._fields))
+        # A mapping may have an order of its own, which a layout's record follows.
+        return fields if type(node) is dict else collections.OrderedDict(_in_order(node, fields))
+
+    def visit(node: PyTree) -> PyTree:
+        return jax.tree.map(
+            rebuild, node, is_leaf=lambda x: _trees.is_box(x) or isinstance(x, Mapping)
+        )
+
+    return visit(tree)
+
+
+def _in_order(node: PyTree, fields: Mapping[Any, PyTree]) -> list[tuple[str, PyTree]]:
+    """Returns the fields in the order in which JAX flattens the node."""
+    by_name = {str(key): value for key, value in fields.items()}
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
+    return [(name, by_name[name]) for path, _ in children for name in _trees.names(path)]
+
+
+def _follow_the_settings(values: Values, fresh: Values) -> None:
     """Which short averages exist depends on how a model is read, and on momenta being 0."""
 
     def depends(name: Names) -> bool:
@@ -92,32 +247,6 @@ def _follow_the_settings(values: dict[Names, np.ndarray], fresh: dict[Names, jax
         values[name] = np.zeros(fresh[name].shape, fresh[name].dtype)
 
 
-def _mismatch(problem: str) -> ValueError:
-    return ValueError(
-        f"old_state's {problem}. Both states must come from the same model and the same chain of "
-        "transformations."
-    )
-
-
-def _convert(values: dict[Names, np.ndarray], fresh_state: optax.OptState) -> set[Names]:
-    """Passes the values through the hooks, and returns the names of those that a hook has seen."""
-    seen = set()
-    for path, state in _trees.hooked(fresh_state, hooks.resize):
-        prefix = _trees.names(path)
-        names = [prefix + name for name in _by_name(state)]
-        try:
-            result = hooks.resize(state, _trees.refill(state, [values[name] for name in names]))
-        except ValueError as error:
-            raise _mismatch("/".join((*prefix, str(error)))) from error
-        values.update(zip(names, map(_host.fetch, jax.tree.leaves(result)), strict=True))
-        seen.update(names)
-    return seen
-
-
-def _has_a_row_a_device(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.sharding.shard_shape(leaf.shape)[:1] == (1,)
-
-
 def _leading(old: tuple[int, ...], new: tuple[int, ...]) -> Leading | None:
     """The worker axes that would explain two different shapes."""
     before = old[:1] if len(old) >= len(new) else ()
@@ -125,14 +254,9 @@ def _leading(old: tuple[int, ...], new: tuple[int, ...]) -> Leading | None:
     return (before, after) if old != new and old[len(before) :] == new[len(after) :] else None
 
 
-def _fit(
-    name: Names, value: np.ndarray, shape: tuple[int, ...], leading: Leading | None
-) -> np.ndarray:
+def _fit(value: np.ndarray, shape: tuple[int, ...], leading: Leading) -> np.ndarray:
     """A leaf for another worker count: the mean of floats, or integers repeated."""
-    if value.shape == shape:
-        return value
-    if leading is None or _leading(value.shape, shape) != leading:
-        raise _mismatch(f"{'/'.join(name)} has shape {value.shape}, which does not fit {shape}")
+    value = _host.fetch(value)
     rows = value if leading[0] else value[None]
     if jnp.issubdtype(value.dtype, jnp.inexact):
         wide = np.promote_types(value.dtype, np.float32)

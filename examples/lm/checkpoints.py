@@ -53,14 +53,7 @@ def same_layout(old: dict[str, Any], new: dict[str, Any]) -> bool:
     return all(old[name] == new[name] for name in MESH + ("every", "top_k") * bool(new["delay"]))
 
 
-def restore(folder: epath.Path, params: Any, fresh: Any, same_layout: bool) -> tuple[Any, Any]:
-    """A checkpoint's weights and optimizer state, sharded like the given ones."""
-    target = fresh
+def restore(folder: epath.Path, params: Any, fresh: Any) -> tuple[Any, Any]:
+    """A checkpoint's weights and optimizer state, on the mesh of the given ones."""
     with safety.reading():
-        if not same_layout:
-            target = safety.shapes_on_the_host(folder / "opt_state")
-        params, opt_state = (
-            safety.load(folder / "params", params),
-            safety.load(folder / "opt_state", target),
-        )
-    return params, opt_state if same_layout else dx.resize_workers(opt_state, fresh)
+        return dx.restore(folder / "params", params), dx.restore(folder / "opt_state", fresh)

@@ -12,7 +12,6 @@ from typing import Any, Self
 import filelock
 import jax
 import jax.numpy as jnp
-import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -57,26 +56,6 @@ def reading() -> Iterator[None]:
         cause = f"{type(error).__name__}: {str(error.__cause__ or error).strip()[:200]}"
     if cluster.anywhere(cause is not None):
         raise _Unreadable(" ".join((cause or "another rank failed to").split()))
-
-
-def load(item: epath.Path, like: Any) -> Any:
-    """Unlike a CheckpointManager, it does not wait for processes that may have failed."""
-    return ocp.StandardCheckpointHandler().restore(item, args=ocp.args.StandardRestore(like))
-
-
-def shapes_on_the_host(item: epath.Path) -> Any:
-    """A target for `load` that takes a checkpoint as it is, whatever its structure."""
-    shapes = ocp.StandardCheckpointHandler().metadata(item).tree
-    return jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
-
-
-def load_site_state(item: epath.Path, fresh: Any) -> Any:
-    """It reads only the shapes and shardings of `fresh`, whose arrays may have been deleted."""
-    saved = shapes_on_the_host(item)
-    if len(jax.tree.leaves(saved)) == len(jax.tree.leaves(fresh)):
-        return load(item, jax.tree.map(ocp.utils.to_shape_dtype_struct, fresh))
-    # An earlier release saved it in another structure.
-    return dx.resize_workers(load(item, saved), fresh)
 
 
 def from_last_whole(

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
+import pytest
 
+import demo_optax as dx
 from tests.contract.cases import CASES, GRADS, PARAMS, PHASES, loop_on
 from tests.helpers import at, save
 
@@ -18,7 +19,7 @@ def main(address, rank, folder):
     )
     loops = {name: loop_on(name, dp=2, fsdp=2) for name in CASES}
     fresh = {name: [loop.start(PARAMS)] * len(PHASES) for name, loop in loops.items()}
-    saved = ocp.StandardCheckpointer().restore(folder / "saved", fresh)
+    saved = dx.restore(folder / "saved", fresh)
     ends = {
         name: [
             loop.run(*resumed, at(GRADS, np.s_[step:, :2]))[-1]
@@ -27,6 +28,13 @@ def main(address, rank, folder):
         for name, loop in loops.items()
     }
     save(folder / "ends", ends)
+
+    # Only the second process finds no checkpoint, and then a damaged one.
+    for other, cause in [("missing", "does not exist"), ("damaged", "is damaged")]:
+        with pytest.raises(OSError, match=cause if rank else "Process 1 could not restore"):
+            dx.restore(folder / (other if rank else "saved"), fresh)
+    resized = {name: [loop_on(name, dp=4).start(PARAMS)] * len(PHASES) for name in CASES}
+    save(folder / "resized", dx.restore(folder / "saved", resized))
 
 
 if __name__ == "__main__":

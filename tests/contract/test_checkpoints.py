@@ -67,10 +67,11 @@ def shared(state, tx):
 def test_goes_on_with_other_workers(name, sizes, tmp_path):
     old_params, old_state = standard_run(name)[1][MIDDLE]
     save(tmp_path / "saved", {"params": old_params, "state": old_state})
-    saved = restore_on_host(tmp_path / "saved")
     loop = loop_on(name, **sizes)
-    params, fresh = loop.start(saved["params"])
-    state = dx.resize_workers(saved["state"], fresh)
+    params, fresh = loop.start(PARAMS)
+    shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, {"params": params, "state": fresh})
+    params, state = dx.restore(tmp_path / "saved", shapes).values()
+    assert_equal(dx.resize_workers(old_state, fresh), state)
 
     before = shared(old_state, standard_run(name)[0].tx)
     assert_equal((params, shared(state, loop.tx)), (old_params, before))

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 import demo_optax as dx
-from tests.helpers import Loop, make_mesh, random_tree, restore_migrated, save
+from tests.helpers import Loop, make_mesh, random_tree, save
 
 SHAPES = {"shared.weight": (96, 16), "conv.weight": (16, 8, 3), "conv.bias": (16,), "A_log": (8, 4)}
 SHAPES |= {"embed.patches.weight": (48, 2, 2, 2), "embed.patches.bias": (48,)}
@@ -36,7 +36,7 @@ def run_site(folder, steps):
         params = jax.device_put(PARAMS)
         state, update = site.tx.init(params), jax.jit(site.tx.update)
         if (saved := folder / "site").exists():
-            state = restore_migrated(saved, state)
+            state = dx.restore(saved, state)
         params, state = site.sync(params, state)
         while site.step < steps:
             grads = {name: x[site.step, 0] for name, x in GRADS.items()}

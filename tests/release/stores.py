@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import demo_optax as dx
-from tests.helpers import restore_migrated, save
+from tests.helpers import save
 from tests.sites.helpers import PARAMS, diloco, local_demo, together, train
 
 # By then each run has a snapshot, and rounds after it.
@@ -46,7 +46,7 @@ def run_both(folder, name, steps):
         with dx.sites.join(folder / "store", RECIPES[name](), **options) as site:
             state = site.tx.init(jax.device_put(PARAMS))
             if (saved := folder / site.name).exists():
-                state = restore_migrated(saved, state)
+                state = dx.restore(saved, state)
             return train(site, steps, worker, state=state)[1]
 
     return together(*(functools.partial(run, worker) for worker in range(2)))

@@ -36,8 +36,8 @@ def test_a_meshs_state_is_carried_over_with_all_that_was_not_sent(name, field, k
 
     loop, old = Loop(misread.ON_A_MESH[name](), make_mesh(dp=2)), restore_on_host(kept / name)
     params, fresh = loop.start(misread.PARAMS)
-    assert len(jax.tree.leaves(fresh)) != len(jax.tree.leaves(old))
-    state = dx.resize_workers(old, fresh)
+    state = dx.restore(kept / name, fresh)
+    assert_equal(dx.resize_workers(old, fresh), state)
     assert len(unsent(old)) == len(misread.SHAPES)
     assert_equal(unsent(state), unsent(old))
     moved, _ = loop.run(params, state, {key: x[:4] for key, x in misread.GRADS.items()})[-1]

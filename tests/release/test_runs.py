@@ -1,5 +1,6 @@
 """The runs that a release stored go on under their original calls, whatever the defaults become."""
 
+import functools
 import shutil
 
 import chex
@@ -10,7 +11,7 @@ import pytest
 import demo_optax as dx
 from demo_optax.optimizers.local_demo import _settings
 from demo_optax.trainer import run
-from tests.helpers import at, restore_migrated, restore_on_host
+from tests.helpers import assert_equal, at, restore_on_host
 from tests.launch import ROOT
 from tests.release import runs
 from tests.sites.helpers import PARAMS
@@ -31,7 +32,10 @@ def every_archive(pattern):
     return pytest.mark.parametrize("archive", paths, ids=lambda x: f"{x.parent.name}-{x.stem}")
 
 
-def restore_plainly(path, fresh):
+def restore_by_hand(path, fresh, release):
+    """As the releases' manuals have it done."""
+    if release == RELEASE_0_2:
+        return dx.resize_workers(restore_on_host(path), fresh)
     return ocp.StandardCheckpointer().restore(path, fresh)
 
 
@@ -48,11 +52,15 @@ def other_defaults(monkeypatch):
 
 @pytest.mark.usefixtures("other_defaults")
 @every_archive("sites*")
-def test_sites_resume_in_mid_round_and_end_as_the_unbroken_run(archive, tmp_path):
+@pytest.mark.parametrize(
+    "restore", [dx.restore, pytest.param(restore_by_hand, marks=pytest.mark.slow)]
+)
+def test_sites_resume_in_mid_round_and_end_as_the_unbroken_run(archive, restore, tmp_path):
     shutil.unpack_archive(archive, tmp_path)
     loaded = dx.sites.load(tmp_path / "store")
     chex.assert_trees_all_close(loaded, weights(tmp_path / "shared.npz"), atol=1e-5)
-    restore = restore_migrated if archive.parent == RELEASE_0_2 else restore_plainly
+    if restore is restore_by_hand:
+        restore = functools.partial(restore, release=archive.parent)
     results = runs.run_sites(tmp_path, archive.stem, runs.SITES_END, restore)
     assert [first for _, first in results] == np.load(tmp_path / "first_examples.npy").tolist()
     for end in [state.shared for state, _ in results] + [dx.sites.load(tmp_path / "store")]:
@@ -99,13 +107,11 @@ def test_a_meshs_state_goes_on_with_its_payload_in_flight(name, tmp_path, monkey
     unpack("meshes", tmp_path)
     loop = runs.mesh_loop(name)
     params, fresh = loop.start(PARAMS)
-    saved = restore_on_host(tmp_path / name)
-    if name == "numpy":  # It held a momentum of 0, which is no longer kept.
-        state = dx.resize_workers(saved["state"], fresh)
-    else:
-        target = {"params": params, "state": fresh, "end": params}
-        state = ocp.StandardCheckpointer().restore(tmp_path / name, target)["state"]
-    params, _ = loop.start(saved["params"])
-    end, _ = loop.run(params, state, at(runs.MESH_GRADS, np.s_[runs.MESH_STOP :]))[-1]
+    target = {"params": params, "state": fresh, "end": params}
+    saved = dx.restore(tmp_path / name, target)
+    if name != "numpy":  # That one held a momentum of 0, which is no longer kept.
+        assert_equal(ocp.StandardCheckpointer().restore(tmp_path / name, target), saved)
+    grads = at(runs.MESH_GRADS, np.s_[runs.MESH_STOP :])
+    end, _ = loop.run(saved["params"], saved["state"], grads)[-1]
     # Other machine code rounds a bfloat16 state at random in other places.
     chex.assert_trees_all_close(end, saved["end"], atol=1e-3 if name == "whole_round" else 1e-5)

@@ -10,6 +10,7 @@ from pathlib import Path
 import orbax.checkpoint as ocp
 import pytest
 
+import demo_optax as dx
 from tests.contract.cases import PARAMS
 from tests.helpers import assert_close, assert_equal, restore_on_host
 from tests.launch import environment
@@ -37,6 +38,7 @@ def test_checkpoints_open_plainly_and_go_on_to_the_same_weights(release, case):
     raw = restore_on_host(path)
     target = raw | {case: {"params": params, "state": state, "end": params}}
     saved = ocp.StandardCheckpointer().restore(path, target)[case]
+    assert_equal(dx.restore(path, target)[case], saved)
     assert_equal(saved["params"], raw[case]["params"])
     end, _ = loop.run(saved["params"], saved["state"], states.gradients(case)[1])[-1]
     assert_close(end, saved["end"])
@@ -60,6 +62,7 @@ def test_the_state_of_every_phase_opens_plainly_and_ends_as_the_unbroken_run(
     loop, params, state = run.start()
     target = {phase: {"params": params, "state": state} for phase in run.stops} | {"end": params}
     saved = ocp.StandardCheckpointer().restore(tmp_path / name, target)
+    assert_equal(dx.restore(tmp_path / name, target), saved)
     ends = {
         phase: loop.run(**saved[phase], grads=run.gradients(after=step))[-1][0]
         for phase, step in run.stops.items()
