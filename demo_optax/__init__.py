@@ -1,12 +1,13 @@
 """Optimizers and matmuls for JAX, for training when the network is the bottleneck.
 
-The public API is each `__all__`, here and in `domino`, `exchange`, `hooks`, `nn` and `sites`.
+The public API is each `__all__`, here and in `domino`, `exchange`, `gpus`, `hooks`, `nn` and
+`sites`.
 """
 
 import importlib
 from typing import Any
 
-from demo_optax import domino, exchange, hooks
+from demo_optax import _moved_modules, domino, exchange, gpus, hooks  # noqa: F401
 from demo_optax.analysis.drift import replica_drift
 from demo_optax.analysis.metrics import metrics
 from demo_optax.analysis.plan import Plan, plan
@@ -79,6 +80,7 @@ __all__ = [
     "ApplyIfAllFiniteState",
     "domino",
     "exchange",
+    "gpus",
     "hooks",
 ]
 

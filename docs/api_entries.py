@@ -11,7 +11,7 @@ from typing import Any
 PAGE = Path(__file__).with_name("api.md")
 MODULES = [
     "demo_optax",
-    *(f"demo_optax.{x}" for x in ("sites", "exchange", "hooks", "domino", "nn")),
+    *(f"demo_optax.{x}" for x in ("sites", "exchange", "hooks", "domino", "nn", "gpus")),
 ]
 INTRODUCTION = """# API
 

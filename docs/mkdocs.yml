@@ -32,6 +32,7 @@ nav:
   - docs/concepts.md
   - docs/choosing.md
   - docs/existing_loop.md
+  - docs/porting.md
   - docs/sites.md
   - docs/pretrained.md
   - docs/data.md

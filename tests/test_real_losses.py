@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
+from jax.experimental import pallas
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
@@ -208,6 +209,38 @@ def test_a_loss_may_close_over_arrays_and_compute_some_while_it_is_traced():
             return jnp.mean(jnp.sin(x @ params["w"] * frequencies) @ frozen)
 
         check_against_plain_jax(loss, PARAMS, jax.device_put(BATCH, P("dp")), mesh)
+
+
+def test_callbacks_run_on_a_worker_that_is_sharded_two_ways():
+    seen = []
+
+    def loss(params, x):
+        jax.debug.callback(seen.append, x)
+        return plain_loss(
+            params, jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+        )
+
+    _, grads = dx.worker_grads(loss, make_mesh(dp=2, fsdp=2, tp=2), "dp")(PARAMS, None, BATCH)
+    assert_close(grads["w"].mean(axis=0), jax.grad(plain_loss)(PARAMS, np.sin(BATCH))["w"])
+    jax.effects_barrier()
+    assert sorted(x[0, 0] for x in seen) == sorted(BATCH[::4, 0])
+
+
+def test_a_kernel_in_a_shard_map_that_holds_the_mesh_moves_no_rows():
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    def with_a_kernel(x):
+        return pallas.pallas_call(double, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+
+    mesh = make_mesh(dp=2, fsdp=2)
+    own = jax.shard_map(with_a_kernel, mesh=mesh, in_specs=ROWS, out_specs=ROWS, check_vma=False)
+    grad_fn = dx.worker_grads(lambda w, x: (w, own(x)), mesh, "dp", has_aux=True)
+    args = (1.0, None, jax.device_put(BATCH, jax.NamedSharding(mesh, ROWS)))
+    step = jax.jit(grad_fn).lower(*args).compile()
+    (_, doubled), _ = step(*args)
+    assert_close(doubled, 2 * BATCH.reshape(2, 4, 16))
+    assert not dx.traffic(step).collectives
 
 
 def test_a_loss_may_average_over_the_workers_itself():

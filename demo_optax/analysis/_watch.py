@@ -93,6 +93,7 @@ def _message(name: str, crossing: list[Collective], worker_axes: tuple[str, ...]
         "- The gradients are averaged, as by pmean or by DynamicScale(axis_name=...). Leave that "
         "out, and use demo_optax.apply_if_all_finite to skip a step on all workers.\n"
         "- The gradients are constrained or unboxed as if they had no leading worker axis.\n"
+        "- BatchNorm shares its statistics in every step, which is much only for a small model.\n"
         f"- The batch's leading axis is not sharded over {axis!r} first, or a large result of the "
         "loss is gathered."
     )

@@ -30,7 +30,7 @@ is_embedding = _finder(r"embed|(^|_)emb(_|$)|^w[tp]e$|^shared$")
 _is_layer_axis = _finder(r"(^|_)layers?$|^(stages?|stack)$|_blocks$")
 _is_expert_axis = _finder(r"^(exp|experts?)$|_groups$")
 _is_scale = _finder(r"(^|_)scale(_\d+)?$|^gamma$|norm$")
-_is_norm = _finder(r"norm|^ln(_|\d|$)")
+_is_norm = _finder(r"norm|(^|_)ln(_|\d|$)")
 _is_experts = _finder(r"^(?!shared_expert).*(expert|moe)")
 _is_elementwise = _finder(r"^(a_log|sinks)$")
 

@@ -32,7 +32,7 @@ def _with_worker_axis(box: Any, spec: P, worker_axes: tuple[str, ...]) -> Any:
     if spec[:1] != P(worker_axes)[:1] or tuple(box.names[:1]) == spec[:1]:
         return box
     # The box's own names may be logical ones.
-    inner = spec[1:]
+    inner = (*spec[1:], *[None] * (len(box.names) + 1 - len(spec)))
     given = (*box.names, *[None] * len(inner))
     names = (axes and (name or axes) for axes, name in zip(inner, given, strict=False))
     return box.replace(names=(spec[0], *names))

@@ -11,6 +11,8 @@ from demo_optax._base import _compat
 
 # The parameters in which collectives name their axes.
 AXIS_PARAMS = ("axes", "axis_name")
+# Their jaxprs are programs for one device, which cannot be traced again.
+KERNELS = ("pallas_call", "core_map", "mpmd_map")
 
 
 def is_jaxpr(x: object) -> bool:

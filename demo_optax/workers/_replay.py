@@ -5,18 +5,16 @@ would trace it, and its equations are then bound again, one by one, under a `sha
 worker axes. There the other axes are Auto: what an Explicit type said becomes a sharding
 constraint, and nothing names a worker axis.
 
-This module alone depends on the parameters of JAX's primitives, which may change between versions.
-An equation that it does not know is bound as it was.
+This depends on the parameters of JAX's primitives, which may change between versions. An equation
+that is not known here is bound as it was.
 """
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
@@ -26,12 +24,12 @@ from jax.sharding import PartitionSpec as P
 from demo_optax._base import _compat, _trees
 from demo_optax._base._types import Leaves
 from demo_optax._layout import _shards
-from demo_optax.workers import _grouped_convolutions, _jaxprs, _lookups
+from demo_optax.workers import _convolutions, _inner_maps, _jaxprs, _lookups
 
 # They change only a value's type.
 _CASTS = ("reshard", "mesh_cast", "pvary")
-# Their jaxprs are programs for one device, in which the types mean something else.
-_KERNELS = ("pallas_call", "core_map", "mpmd_map")
+# JAX lowers these only where every axis is manual. The flag says whether one has effects.
+_CALLBACKS = {"debug_callback": True, "debug_print": True, "pure_callback": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,21 +80,23 @@ class Replay:
         if primitive.name == "psum_invariant":
             return lax.psum(inputs, params["axes"])
         operation = functools.partial(primitive.bind, **primitive.get_bind_params(params))
-        for kind in (_lookups, _grouped_convolutions):
+        for kind in (_lookups, _convolutions):
             if kind.needs_care(equation):
                 return [kind.bind(equation, operation, inputs)]
+        if primitive.name in _CALLBACKS and jax.sharding.get_abstract_mesh().auto_axes:
+            return _on_every_device(operation, inputs, once=_CALLBACKS[primitive.name])
         results = operation(*inputs)
         return results if primitive.multiple_results else [results]
 
     def _param(self, primitive: str, name: str, value: Any) -> Any:
         """Returns a primitive's parameter as it must be in the current mesh."""
         if name in _jaxprs.AXIS_PARAMS and self.within:
-            return self._axes_within(value)
+            return _inner_maps.collective_axes(value, self.within)
         if name in ("sharding", "out_sharding") and isinstance(value, NamedSharding):
             return None
 
         def translate(x: Any) -> Any:
-            if _jaxprs.is_jaxpr(x) and primitive not in _KERNELS:
+            if _jaxprs.is_jaxpr(x) and primitive not in _jaxprs.KERNELS:
                 return self._retrace(x)
             if isinstance(x, NamedSharding):
                 mesh = jax.sharding.get_abstract_mesh()
@@ -147,47 +147,35 @@ class Replay:
         ]
         return lax.with_sharding_constraint(x, P(*entries))
 
-    def _axes_within(self, names: Any) -> Any:
-        """Returns a collective's axes, with each worker axis turned into its `vmap`'s."""
-        if not isinstance(names, tuple):
-            return _name_within(names) if names in self.within else names
-        # vmap has no rule for gathering over its own axis together with another.
-        needed = tuple(name for name in names if self.within.get(name) != 1) or names[:1]
-        return tuple(map(self._axes_within, needed))
-
     def _shard_map(self, equation: core.JaxprEqn, inputs: Leaves) -> Leaves:
         """Maps the other axes as the loss did, and the worker axes with `vmap`."""
-        params, manual = equation.params, _jaxprs.mapped_axes(equation)
-        traced_sizes = params["mesh"].shape
-        within = {name: traced_sizes[name] for name in self.worker_axes if name in manual}
-        axis_names = set(manual) - set(jax.sharding.get_abstract_mesh().manual_axes)
+        manual = _jaxprs.mapped_axes(equation)
+        sizes = equation.params["mesh"].shape
+        within = {name: sizes[name] for name in self.worker_axes if name in manual}
         replay = Replay(self.worker_axes, {**self.within, **within})
-        body: Callable[..., Leaves] = functools.partial(replay.run, params["jaxpr"], ())
-        in_specs, out_specs = params["in_specs"], params["out_specs"]
-
-        # Each value gets a leading axis for each worker axis that splits it.
-        def split_by(spec: P) -> list[str]:
-            return [x for x in within if within[x] > 1 and x in jax.tree.leaves(tuple(spec))]
-
-        for name in reversed(within):
-            in_axes = [name in split_by(spec) for spec in in_specs]
-            out_axes = [name in split_by(spec) for spec in out_specs]
-            body = _over_parts(body, name, within[name], in_axes, out_axes)
-
-        def local_spec(spec: P) -> P:
-            return P(*[None] * len(split_by(spec)), *_without_manual_axes(spec))
-
-        if axis_names:
+        parts = _inner_maps.Parts.of(equation, within)
+        body = parts.mapped(functools.partial(replay.run, equation.params["jaxpr"], ()))
+        if axis_names := _axes_to_make_manual(equation):
             body = _compat.shard_map(
                 body,
-                in_specs=tuple(map(local_spec, in_specs)),
-                out_specs=list(map(local_spec, out_specs)),
+                in_specs=tuple(_without_manual_axes(parts.spec(x)) for x in parts.in_specs),
+                out_specs=[_without_manual_axes(parts.spec(x)) for x in parts.out_specs],
                 axis_names=axis_names,
             )
-        pairs = zip(inputs, in_specs, strict=True)
-        results = body(*(_split(x, spec, split_by(spec), traced_sizes) for x, spec in pairs))
-        pairs = zip(results, out_specs, strict=True)
-        return [_join(x, spec, split_by(spec), traced_sizes) for x, spec in pairs]
+        results = body(*map(parts.split, inputs, parts.in_specs))
+        return list(map(parts.join, results, parts.out_specs))
+
+
+def _axes_to_make_manual(shard_map: core.JaxprEqn) -> set[str]:
+    """Returns the axes of a map of the loss's own that are not manual yet."""
+    mesh = jax.sharding.get_abstract_mesh()
+    names = [name for name in mesh.auto_axes if name in _jaxprs.mapped_axes(shard_map)]
+    positions = [mesh.axis_names.index(name) for name in (*mesh.manual_axes, *names)]
+    inside = _jaxprs.equations(shard_map.params["jaxpr"])
+    if positions != sorted(positions) and all(x.primitive.name != "shard_map" for x in inside):
+        # While any axis is Auto, XLA aborts unless nested maps take the axes in the mesh's order.
+        return set(mesh.auto_axes)
+    return set(names)
 
 
 def _without_manual_axes(spec: P) -> P:
@@ -219,56 +207,14 @@ def _without_a_mesh(constant: Any) -> Any:
     return np.asarray(constant)
 
 
-def _name_within(axis_name: str) -> str:
-    return f"{axis_name} within a worker"
+def _on_every_device(operation: Callable[..., Leaves], inputs: Leaves, once: bool) -> Leaves:
+    """Runs a callback on whole arrays. With `once`, only a worker's first device calls it."""
+    axes = jax.sharding.get_abstract_mesh().auto_axes
 
+    def run(*inputs: jax.Array) -> Leaves:
+        if once:
+            return lax.cond(lax.axis_index(axes) == 0, lambda: operation(*inputs), list)
+        return operation(*inputs)
 
-def _over_parts(
-    fn: Callable[..., Leaves], name: str, size: int, split_in: list[bool], split_out: list[bool]
-) -> Callable[..., Leaves]:
-    """Maps `fn` over the leading axis of the flagged inputs and results."""
-    in_axes = tuple(0 if is_split else None for is_split in split_in)
-    mapped = jax.vmap(fn, in_axes, axis_name=_name_within(name), axis_size=size)
-
-    def run(*args: jax.Array) -> Leaves:
-        pairs = zip(mapped(*args), split_out, strict=True)
-        return [x if is_split else x[0] for x, is_split in pairs]
-
-    return run
-
-
-def _factors(spec: P, rank: int) -> list[str | int]:
-    """Lists what indexes an array, from major to minor: mesh axes, and dimensions of a shard."""
-    factors: list[str | int] = []
-    for dim, axes in enumerate(_shards.dim_axes(spec, rank)):
-        factors += [*axes, dim]
-    return factors
-
-
-def _split(x: jax.Array, spec: P, names: list[str], sizes: Mapping[str, int]) -> jax.Array:
-    """Moves the parts into which the named mesh axes split `x` to leading axes."""
-    if not names:
-        return x
-    axes = _shards.dim_axes(spec, x.ndim)
-    shard = [n // math.prod(sizes[a] for a in on) for n, on in zip(x.shape, axes, strict=True)]
-    factors = _factors(spec, x.ndim)
-    parts = x.reshape([shard[f] if isinstance(f, int) else sizes[f] for f in factors])
-    parts = jnp.moveaxis(parts, [factors.index(name) for name in names], range(len(names)))
-    rest = [
-        n // math.prod(sizes[a] for a in on if a in names)
-        for n, on in zip(x.shape, axes, strict=True)
-    ]
-    return parts.reshape(*parts.shape[: len(names)], *rest)
-
-
-def _join(parts: jax.Array, spec: P, names: list[str], sizes: Mapping[str, int]) -> jax.Array:
-    """The inverse of `_split`, which for a permutation is its transpose."""
-    if not names:
-        return parts
-    shape = parts.shape[len(names) :]
-    axes = _shards.dim_axes(spec, len(shape))
-    whole = [
-        n * math.prod(sizes[a] for a in on if a in names) for n, on in zip(shape, axes, strict=True)
-    ]
-    split = functools.partial(_split, spec=spec, names=names, sizes=sizes)
-    return jax.linear_transpose(split, jax.ShapeDtypeStruct(whole, parts.dtype))(parts)[0]
+    in_specs = (P(),) * len(inputs)
+    return _compat.shard_map(run, in_specs=in_specs, out_specs=P(), axis_names=set(axes))(*inputs)

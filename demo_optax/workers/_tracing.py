@@ -69,9 +69,9 @@ def on_one_worker(
             raise
         errors = [error]
     else:
-        if workers > 1 and _maps_over(traced.jaxpr.jaxpr, worker_axes):
-            # Its maps would split the worker's batch again. Only a loss that holds the Mesh object
-            # must do that, since it runs in no other mesh.
+        if workers > 1 and _maps_over(traced.jaxpr.jaxpr, worker_axes) and not _has_kernels(traced):
+            # Its maps would split the worker's batch again. They must if the loss holds the Mesh
+            # object, or has a Pallas kernel, whose types would keep the other mesh.
             with contextlib.suppress(Exception):
                 return trace(of_one_worker)
         return traced
@@ -95,6 +95,11 @@ def on_one_worker(
             "write P(...) for NamedSharding(mesh, P(...))."
         )
     raise first
+
+
+def _has_kernels(traced: Traced) -> bool:
+    equations = _jaxprs.equations(traced.jaxpr.jaxpr)
+    return any(equation.primitive.name in _jaxprs.KERNELS for equation in equations)
 
 
 def _maps_over(jaxpr: core.Jaxpr, axes: tuple[str, ...]) -> bool:

@@ -94,13 +94,10 @@ def worker_grads(
 
     Args:
         loss_fn: `loss_fn(params, batch, *args)`, which sees one worker's part of the batch. If a
-            key is given, it is also called with `key=`. It may name any axis of the mesh. The
-            worker axis has size 1 there, so `P(axis_name)` means this worker's batch. A loss that
-            gives the `Mesh` object itself to `shard_map` or `reshard` cannot name the worker axis
-            there, and runs under `vmap`. Check it with `traffic`, since XLA then gathers the
-            inputs of convolutions.
+            key is given, it is also called with `key=`. It is traced as under plain JAX, and may
+            name any axis of the mesh. `P(axis_name)` then means this worker's batch.
         mesh: The device mesh.
-        axis_name: The mesh axis of the workers.
+        axis_name: The mesh axis of the workers, or a tuple of axes such as `("dcn", "data")`.
         has_aux: Whether `loss_fn` returns a pair of the loss and something else.
 
     Returns:
@@ -179,7 +176,7 @@ def worker_grads(
                 on_worker,
                 in_specs=(P(), P(axis_name)),
                 out_specs=P(axis_name),
-                axis_names={*worker_axes, *(x for x, size in mesh.shape.items() if size == 1)},
+                axis_names=set(worker_axes if mesh.size > workers else mesh.axis_names),
             )(for_all, (offsets, jnp.arange(workers), batch))
 
         out_specs = [with_a_worker_axis(like) for like in jax.tree.leaves(traced.results)]

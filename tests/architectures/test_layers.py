@@ -146,6 +146,11 @@ CASES = {
         "attn/q_einsum/w": ((4, 64, 16), matrices(1, 64, 64)),
         "attn/attn_vec_einsum/w": ((4, 16, 64), matrices(1, 64, 64)),
     },
+    "midGPT's layers, whose only scales are the queries' and keys'": {
+        "blocks/attn/c_attn/weight_MxN": ((3, 192, 64), matrices(3, 192, 64)),
+        "blocks/attn/q_ln/weight": ((3, 16), vectors(3, 16)),
+        "blocks/mlp/c_fc/weight_MxN": ((3, 256, 64), matrices(3, 256, 64)),
+    },
     "experts": {
         "experts/kernel": ((64, 64, 96), matrices(64, 64, 96)),
         "experts/bias": ((64, 96), vectors(64, 96)),

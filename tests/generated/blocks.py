@@ -184,11 +184,66 @@ def all_to_all(s, x, weight, batch):
     return x + s.hidden(s.shard_map(local, (P(s.rows, s.features),), s.hidden_spec)(x))
 
 
+def ring(s, x, weight, batch):
+    """Only one axis is manual here, and each device adds its neighbours' tokens in turn."""
+    if not s.features or s.is_explicit:
+        return x + x.mean(axis=1, keepdims=True)
+
+    def local(x):
+        size = lax.axis_size(s.features)
+        pairs = [(i, (i + 1) % size) for i in range(size)]
+
+        def hop(part, _):
+            return lax.ppermute(part, s.features, pairs), part
+
+        return x + lax.scan(hop, x.sum(axis=1, keepdims=True), length=size)[1].sum(0) / LENGTH
+
+    mesh = s.mesh if s.holds_the_mesh else None
+    spec = P(None, s.features)
+    return jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec, axis_names={s.features})(
+        x
+    )
+
+
+def windows(s, x, weight, batch):
+    def move(x, start):
+        window = lax.dynamic_slice_in_dim(x, start, 3, axis=1)
+        return lax.dynamic_update_slice_in_dim(x, jnp.sin(window), start + 1, axis=1)
+
+    return s.auto(move)(x, s.auto(lambda tokens: tokens.max() % 4, P())(batch["tokens"]))
+
+
+def whitening(s, x, weight, batch):
+    def whiten(x):
+        gram = jnp.einsum("btd,bsd->bts", x, x) / WIDTH + jnp.eye(LENGTH)
+        return jnp.linalg.solve(gram, x)
+
+    return s.auto(whiten)(x)
+
+
+def grouped_matmul(s, x, weight, batch):
+    def multiply(x, tokens, w):
+        sizes = jnp.bincount(tokens.ravel() % EXPERTS, length=EXPERTS)
+        return x + lax.ragged_dot(x.reshape(-1, WIDTH), w, sizes).reshape(x.shape)
+
+    return s.auto(multiply)(x, batch["tokens"], weight(EXPERTS, WIDTH, WIDTH))
+
+
+def depthwise_convolution(s, x, weight, batch):
+    def convolve(x, kernel):
+        numbers = ("NWC", "WIO", "NWC")
+        return x + lax.conv_general_dilated(
+            x, kernel, (1,), [(3, 0)], dimension_numbers=numbers, feature_group_count=WIDTH
+        )
+
+    return s.auto(convolve)(x, weight(4, 1, WIDTH))
+
+
 BLOCKS = (
     mlp, layer_norm, batch_norm, lookup, take, positions, convolution,
     image_convolution_and_pooling, attention, rotation, top_k, dispatch, segments, sort, fourier,
     dropout, scan_over_layers, scan_over_time, branch_and_loop, custom_gradient, constraint,
-    megatron, all_to_all,
+    megatron, all_to_all, ring, windows, whitening, grouped_matmul, depthwise_convolution,
 )  # fmt: skip
 
 

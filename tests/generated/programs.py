@@ -60,7 +60,7 @@ class Layout:
     def auto(self, fn, spec=None):
         if not self.is_explicit:
             return fn
-        return jax.sharding.auto_axes(fn, out_sharding=spec or self.hidden_spec)
+        return jax.sharding.auto_axes(fn, out_sharding=self.hidden_spec if spec is None else spec)
 
     def psum(self, x):
         return jax.lax.psum(x, self.features) if self.features else x
