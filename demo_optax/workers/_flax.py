@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -32,7 +33,7 @@ def _with_worker_axis(box: Any, spec: P, worker_axes: tuple[str, ...]) -> Any:
     if spec[:1] != P(worker_axes)[:1] or tuple(box.names[:1]) == spec[:1]:
         return box
     # The box's own names may be logical ones.
-    inner = (*spec[1:], *[None] * (len(box.names) + 1 - len(spec)))
+    inner = (*spec[1:], *[None] * (jnp.ndim(box.value) - len(spec)))
     given = (*box.names, *[None] * len(inner))
     names = (axes and (name or axes) for axes, name in zip(inner, given, strict=False))
     return box.replace(names=(spec[0], *names))
