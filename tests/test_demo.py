@@ -182,9 +182,12 @@ def test_muon_on_a_gpu_multiplies_in_16_bits_unless_the_user_asks_for_more(asked
 
 def test_metrics():
     grads = gradients((16, 16), steps=1)
-    _, state = decoded(grads, chunk_size=16, top_k=10, value_bits=32, basis="identity")
+    settings = {"chunk_size": 16, "top_k": 10, "value_bits": 32, "basis": "identity"}
+    _, state = decoded(grads, **settings)
+    plan = dx.plan(dx.scale_by_demo(axis_name="dp", **settings), {"w": grads[0, 0]}, "dp", 3)
     energies = np.sort(grads[0].reshape(3, -1) ** 2)
     expected = {
+        "bytes/sent": plan.upload,
         "demo/energy_sent": energies[:, -10:].sum() / energies.sum(),
         "demo/residual_norm": np.sqrt(energies[:, :-10].sum() / 3),
     }
@@ -206,7 +209,10 @@ def test_sharded_equals_unsharded_with_clipping_and_muon(explicit):
     (ours, state), (whole, whole_state) = (
         history[-1] for history in (loop.run(*loop.start(params), grads), train(tx, params, grads))
     )
-    assert_close((ours, dx.metrics(state)), (whole, dx.metrics(whole_state)), atol=1e-4)
+    logged, whole_logged = dx.metrics(state), dx.metrics(whole_state)
+    # Each device sends its own copy of a replicated leaf.
+    assert float(logged.pop("bytes/sent")) > float(whole_logged.pop("bytes/sent"))
+    assert_close((ours, logged), (whole, whole_logged), atol=1e-4)
 
 
 def test_shards_that_the_tiles_do_not_divide():

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen, nnx
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
@@ -88,6 +89,47 @@ def test_local_demo_starts_afresh_on_the_rest_of_the_schedule():
     ramp = optax.linear_schedule(0.0, 3.0, 20)
     tx = distributed(dx.local_demo(lambda t: ramp(t) * RATE(SWITCH + t), axis_name="dp"))
     assert_no_jump(train(tx, params, tx.init(params), slice(SWITCH, None))[1][0], undisturbed)
+
+
+@pytest.mark.parametrize("trainer", ["nnx", "linen"])
+@pytest.mark.parametrize(
+    "ours",
+    [
+        dx.onebit_lamb(0.1, freeze_step=1, **OURS),
+        pytest.param(dx.onebit_adam(0.1, freeze_step=1, **OURS), marks=pytest.mark.slow),
+        pytest.param(
+            dx.zero_one_adam(0.1, var_freeze_step=1, local_step_scaler=4, **OURS),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["lamb", "adam", "zero_one"],
+)
+@pytest.mark.long
+def test_flaxs_boxes_change_nothing(trainer, ours):
+    old, new = distributed(dx.dense_mean("dp"), optax.adamw(0.1)), distributed(ours)
+    params, grads = place(random_tree(SHAPES), MESH, SPECS), random_tree(SHAPES, 2, seed=1)
+
+    def switch(params, grads):
+        _, state = old.update(grads, old.init(params), params)
+        return new.update(grads, dx.from_adam(state, fresh := new.init(params)), params), fresh
+
+    def boxed(tree):
+        return {name: linen.Partitioned(x, (None, None)) for name, x in tree.items()}
+
+    (updates, expected), _ = switch(params, grads)
+    if trainer == "linen":
+        (_, state), fresh = switch(boxed(params), boxed(grads))
+        assert jax.tree.structure(state) == jax.tree.structure(fresh)
+    else:
+        model = nnx.Dict({name: nnx.Param(x) for name, x in params.items()})
+        grads = nnx.State({name: nnx.Param(jnp.asarray(x)) for name, x in grads.items()})
+        dense, optimizer = (nnx.Optimizer(model, tx, wrt=nnx.Param) for tx in (old, new))
+        dense.update(nnx.clone(model), grads)
+        optimizer.opt_state = dx.from_adam(dense.opt_state, optimizer.opt_state)
+        optimizer.update(model, grads)
+        state = optimizer.opt_state
+        assert_equal(model["head"][...], params["head"] + updates["head"])
+    assert_equal(jax.tree.leaves(state), jax.tree.leaves(expected))
 
 
 def test_states_that_do_not_fit_are_named():

@@ -1,14 +1,18 @@
 """Argument checks whose errors name the argument and the fix."""
 
+import functools
 import math
 import numbers
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def plain(value: Any) -> Any:
@@ -18,6 +22,17 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.floating):
         return float(str(value))
     return value.item() if isinstance(value, np.generic) else value
+
+
+def with_plain_arguments(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Lets a function take NumPy's scalars wherever it takes Python's numbers."""
+
+    @functools.wraps(fn)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        named = {name: plain(value) for name, value in kwargs.items()}
+        return fn(*map(plain, args), **named)  # type: ignore[arg-type]
+
+    return wrapper
 
 
 def number(name: str, value: Any, low: float, high: float = math.inf, ends: str = "[)") -> None:

@@ -1,9 +1,12 @@
-"""What the links of a chain say about each leaf while `plan` traces their `init`."""
+"""What the links of a chain tell `plan` about their leaves and branches while it traces them."""
 
 import contextlib
 import contextvars
+import functools
+import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 import jax
 
@@ -44,3 +47,40 @@ def add(tree: PyTree, facts: Callable[[], Iterable[Facts]]) -> None:
     if (notes := _NOTES.get()) is not None:
         for (path, _), fact in zip(jax.tree.leaves_with_path(tree), facts(), strict=False):
             notes.setdefault(_trees.param_name(path), {}).update(fact)
+
+
+Function = TypeVar("Function", bound=Callable[..., object])
+# How often a branch is taken, from how often the code around it runs. None if that is not known.
+Counter = Callable[[int], int] | None
+
+_COUNTERS: contextvars.ContextVar[dict[int, Counter] | None] = contextvars.ContextVar(
+    "counters", default=None
+)
+# No key is used twice, since JAX may keep an earlier trace with its scopes.
+_KEYS = itertools.count()
+
+
+@contextlib.contextmanager
+def listen_for_counters() -> Iterator[dict[int, Counter]]:
+    """Collects the counters of the branches that are traced in this block."""
+    counters: dict[int, Counter] = {}
+    token = _COUNTERS.set(counters)
+    try:
+        yield counters
+    finally:
+        _COUNTERS.reset(token)
+
+
+def taken(count: Callable[..., int], *settings: Any) -> Callable[[Function], Function]:
+    """Decorates a branch that is taken `count(*settings, calls)` times in as many calls."""
+    if (counters := _COUNTERS.get()) is None:
+        return lambda branch: branch
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(settings))
+    key = next(_KEYS)
+    counters[key] = None if is_traced else functools.partial(count, *jax.tree.map(int, settings))
+    return jax.named_scope(f"dx_counter_{key}")
+
+
+def counter_keys(scope: str) -> list[int]:
+    """The keys of the counters that a stack of scopes names, from the outside in."""
+    return list(map(int, re.findall(r"dx_counter_(\d+)", scope)))

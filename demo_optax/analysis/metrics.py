@@ -7,6 +7,7 @@ import optax
 
 from demo_optax import hooks
 from demo_optax._base import _trees
+from demo_optax.analysis import _sent
 
 Metrics = dict[str, jax.Array]
 
@@ -20,6 +21,7 @@ def metrics(opt_state: optax.OptState) -> Metrics:
 
     | Key | Meaning |
     |---|---|
+    | `bytes/sent` | What one worker has uploaded so far, all its devices together, as a float32 |
     | `demo/energy_sent` | The share of the momentum's squared norm in the coefficients last kept |
     | `demo/residual_norm` | The norm of the momentum that stayed behind |
     | `onebit/phase` | The last step was dense (0), compressed (1) or local (2) |
@@ -32,6 +34,11 @@ def metrics(opt_state: optax.OptState) -> Metrics:
     | `local/rounds`, `local/contributors` | The rounds so far, and the last one's workers |
     | `finite/skipped`, `finite/skipped_in_a_row` | Steps that `apply_if_all_finite` skipped |
 
+    `bytes/sent` prices every step so far at the sizes of the `init` that made the state. It is left
+    out for one worker, and wherever the state's counts do not determine it: under
+    `optax.MultiSteps`, and for a mean with no step count in its chain, as before `optax.sgd` with a
+    constant learning rate.
+
     Args:
         opt_state: Any optimizer state.
 
@@ -41,7 +48,8 @@ def metrics(opt_state: optax.OptState) -> Metrics:
     opt_state = _trees.unwrap(opt_state)
     found = [(p, type(s), hooks.metrics(s)) for p, s in _trees.hooked(opt_state, hooks.metrics)]
     counts = collections.Counter(name for _, kind, values in found for name in (kind, *values))
-    return {
+    sent = _sent.total(opt_state)
+    return ({} if sent is None else {"bytes/sent": sent}) | {
         "/".join((*_trees.names(path), key)) if counts[kind] > 1 or counts[key] > 1 else key: value
         for path, kind, values in found
         for key, value in values.items()

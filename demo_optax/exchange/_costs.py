@@ -1,4 +1,4 @@
-"""What each leaf costs under an exchange, for `plan`."""
+"""What an exchange uploads: for each leaf, for `plan`, and for the whole model, for `metrics`."""
 
 import dataclasses
 import functools
@@ -9,14 +9,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax._base import _notes, _trees
-from demo_optax._layout import _shards
+from demo_optax._base import _axis, _compat, _notes, _trees
+from demo_optax._base._uploads import Upload
+from demo_optax._layout import _counts, _shards
 from demo_optax._layout._shards import Layout
 from demo_optax.exchange.protocol import Exchange, Payload, Round
 
 
 def _upload(exchange: Exchange, layout: Layout) -> int:
     """The bytes of one worker's payloads, from a trace of every move."""
+    sender = next(cls for cls in type(exchange).__mro__ if "send" in vars(cls))
+    if "payload_bytes" in vars(sender):
+        return _counts.devices(layout) * vars(sender)["payload_bytes"](exchange, layout)
 
     def payloads() -> list[Payload]:
         leaves = [jnp.zeros(split.shard_shape, jnp.float32) for split in layout.splits]
@@ -30,9 +34,18 @@ def _upload(exchange: Exchange, layout: Layout) -> int:
             sent.append(payload)
         return sent
 
-    _, shapes = jax.make_jaxpr(payloads, axis_env=layout.inner_axes, return_shape=True)()
-    devices = math.prod(size for _, size in layout.inner_axes)
-    return devices * _trees.size_in_bytes(shapes)
+    with _compat.outside_any_mesh():
+        _, shapes = jax.make_jaxpr(payloads, axis_env=layout.inner_axes, return_shape=True)()
+    return _counts.devices(layout) * _trees.size_in_bytes(shapes)
+
+
+def upload(exchange: Exchange, layout: Layout) -> Upload:
+    """The size of one exchange. Only a scatter's depends on the number of workers."""
+    if _counts.workers(layout) is not None:
+        return Upload(_upload(exchange, layout))
+    if "scatter" in exchange.moves:
+        return Upload(None)
+    return Upload(_upload(exchange, Layout(2, layout.splits, layout.inner_axes)))
 
 
 def note(exchange: Exchange, params: optax.Params, layout: Layout) -> None:
@@ -51,14 +64,25 @@ def note(exchange: Exchange, params: optax.Params, layout: Layout) -> None:
     _notes.add(params, lambda: map(facts, range(len(layout.splits))))
 
 
-def note_dense(params: optax.Params, axis_name: str | None) -> None:
+def _dense_uploads(params: optax.Params, axis_name: _axis.AxisName) -> Iterator[int]:
+    layout = _shards.layout_for_init(params, axis_name)
+    for leaf, split in zip(jax.tree.leaves(params), layout.splits, strict=True):
+        yield (
+            _counts.devices(layout) * math.prod(split.shard_shape) * jnp.result_type(leaf).itemsize
+        )
+
+
+def note_dense(params: optax.Params, axis_name: _axis.AxisName) -> None:
     """Notes for `plan` that each leaf is sent whole."""
+    sizes = _dense_uploads(params, axis_name)
+    _notes.add(params, lambda: ({"exchange": "Dense", "upload": size} for size in sizes))
 
-    def facts() -> Iterator[_notes.Facts]:
-        layout = _shards.layout(params, axis_name)
-        devices = math.prod(size for _, size in layout.inner_axes)
-        for leaf, split in zip(jax.tree.leaves(params), layout.splits, strict=True):
-            size = math.prod(split.shard_shape) * leaf.dtype.itemsize
-            yield {"exchange": "Dense", "upload": devices * size}
 
-    _notes.add(params, facts)
+def dense_upload(params: optax.Params, axis_name: _axis.AxisName) -> Upload | None:
+    """The size of an all-reduce of the parameters' gradients, or None for one worker."""
+    if _counts.sends_nothing(params, axis_name):
+        return None
+    try:
+        return Upload(sum(_dense_uploads(params, axis_name)))
+    except ValueError:  # A wrapper has restructured sharded leaves, which a plain mean allows.
+        return Upload(None)

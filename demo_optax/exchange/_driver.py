@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from demo_optax._base import _axis, _checks, _compat, _trees
+from demo_optax._base import _axis, _checks, _compat, _contract, _param_maps, _trees, _uploads
 from demo_optax._base._types import PyTree, Shape, Tree
-from demo_optax._layout import _shards, _specs
+from demo_optax._layout import _counts, _shards, _specs
 from demo_optax._layout._shards import Layout
 from demo_optax.exchange import _costs, _wire
 from demo_optax.exchange.protocol import Exchange, Leaves, Move, Round, State
@@ -106,6 +106,16 @@ def _as_trees(state: State, like: optax.Params) -> State:
     return _map_lists(lambda entries: _trees.refill(like, entries), lambda x: x, state)
 
 
+def start(exchange: Exchange, params: optax.Params, axis_name: _axis.AxisName) -> State:
+    """Returns a worker's state before the first exchange."""
+    _checks.floating(params)
+    # `optax.tree_map_params` calls `init` outside any map, and needs no sizes.
+    axis_name = None if _param_maps.is_placeholder(params) else axis_name
+    layout = _shards.layout_for_init(params, axis_name)
+    _costs.note(exchange, params, layout)
+    return _as_trees(_init(exchange, jax.tree.leaves(params), layout), params)
+
+
 def check_fits(state: State, expected: State) -> None:
     """Raises unless the state has the names and shapes of a fresh one."""
 
@@ -132,7 +142,9 @@ def check_mean(exchange: Exchange, mean: object, layout: Layout) -> Leaves:
     return mean
 
 
-def compressed_mean(exchange: Exchange, axis_name: str | None) -> optax.GradientTransformation:
+def compressed_mean(
+    exchange: Exchange, axis_name: str | tuple[str, ...] | None
+) -> optax.GradientTransformation:
     """Averages the workers' gradients through an exchange.
 
     Args:
@@ -150,10 +162,11 @@ def compressed_mean(exchange: Exchange, axis_name: str | None) -> optax.Gradient
     check(exchange)
 
     def init(params: optax.Params) -> State:
-        _checks.floating(params)
+        state = start(exchange, params, axis_name)
+        if _counts.sends_nothing(params, axis_name):
+            return state
         layout = _shards.layout_for_init(params, axis_name)
-        _costs.note(exchange, params, layout)
-        return _as_trees(_init(exchange, jax.tree.leaves(params), layout), params)
+        return _uploads.attach(state, _costs.upload(exchange, layout))
 
     def update(
         updates: optax.Updates, state: State, params: optax.Params | None = None
@@ -183,4 +196,4 @@ def compressed_mean(exchange: Exchange, axis_name: str | None) -> optax.Gradient
         mean = _trees.as_updates(_trees.refill(updates, mean), params, updates)
         return mean, _trees.refill(state, jax.tree.leaves(new_state))
 
-    return optax.GradientTransformation(init, update)
+    return _contract.transformation(init, update)

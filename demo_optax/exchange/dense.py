@@ -62,6 +62,13 @@ def mean(tree: Joined, axis_name: _axis.AxisName, dtype: jax.typing.DTypeLike) -
     return _total(tree.scale(scales), axis_name, dtype).scale(1 / scales / workers)
 
 
+def mean_bytes(layout: Layout, dtype: jax.typing.DTypeLike) -> int:
+    """Returns what one device contributes to `mean`."""
+    entries = sum(math.prod(split.shard_shape) for split in layout.splits)
+    largest_entries = 4 * len(layout.splits) if jnp.dtype(dtype) == jnp.float16 else 0
+    return entries * jnp.dtype(dtype).itemsize + largest_entries
+
+
 def _float16_scales(largest: jax.Array, workers: int) -> jax.Array:
     """Returns powers of two, which round nothing, that keep a sum over the workers below 2¹⁵."""
     _, exponents = jnp.frexp(largest)

@@ -67,6 +67,7 @@ class LowRank(Exchange):
         whole = isinstance(self.rank, numbers.Integral) and not isinstance(self.rank, bool)
         if not whole or self.rank < 1:
             raise ValueError(f"rank must be a Python integer of at least 1, got {self.rank!r}.")
+        object.__setattr__(self, "rank", int(self.rank))
         if not jnp.issubdtype(self.dtype, jnp.floating):
             raise ValueError(f"dtype must be a floating point type, got {self.dtype!r}.")
 

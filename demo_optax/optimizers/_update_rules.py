@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax._base import _checks, _notes, _trees
+from demo_optax._base import _checks, _contract, _notes, _param_maps, _trees
 from demo_optax._base._types import TreeOption
 from demo_optax._layout import _labels
 from demo_optax._layout._labels import Labels
@@ -39,12 +39,14 @@ def make(
         warnings.warn(
             f"muon_beta has no effect with update_rule={update_rule!r}. Remove it, or pass "
             "update_rule='local_muon'.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
     auto = with_muon and not _architecture.is_given(muon_dimensions)
 
     def views_of(tree: optax.Params, labels: Labels = ()) -> list[View | None]:
+        if _param_maps.is_placeholder(tree):
+            return []
         if not auto:
             return _muon.views(tree, muon_dimensions)
         pairs = zip(_architecture.read(tree, known=labels), jax.tree.leaves(tree), strict=True)
@@ -80,7 +82,9 @@ def make(
 
     return (
         _local_muon(views_of, labels_of, muon_beta) if local else optax.identity(),
-        optax.GradientTransformation(init, finish if with_muon else optax.identity().update),
+        _contract.transformation(init, finish)
+        if with_muon
+        else optax.GradientTransformation(init, optax.identity().update),
     )
 
 
@@ -107,4 +111,4 @@ def _local_muon(
     ) -> tuple[optax.Updates, optax.MaskedState]:
         return for_tree(updates, _labels.find(state)).update(_trees.float32(updates), state)
 
-    return optax.GradientTransformation(init, update)
+    return _contract.transformation(init, update)

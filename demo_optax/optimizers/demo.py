@@ -15,6 +15,7 @@ The DCT is linear, so M is stored as its coefficients, which saves the first of 
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -145,27 +146,36 @@ class Sparse(Exchange):
     def tile_shape(self, position: int, split: Split) -> Shape:
         return self._tiling(split).tile
 
+    def payload_bytes(self, layout: Layout) -> int:
+        """Returns the size of what `send` makes on one device, without tracing it."""
+        return code.packed_size([(b.tiling.count, self._code(b)) for b in self._groups(layout)])
+
     def _tiling(self, split: Split) -> tiling.Tiling:
         return tiling.choose(split.shape, split.shard_shape, self.chunk_size)
+
+    def _groups(self, layout: Layout) -> Sequence[_buckets.Bucket]:
+        shardings = [frozenset(sum(split.axes, ())) for split in layout.splits]
+        return _buckets.group(list(map(self._tiling, layout.splits)), shardings)
+
+    def _code(self, bucket: _buckets.Bucket) -> code.Code:
+        entries = bucket.tiling.entries
+        k = min(self.top_k, entries)
+        return code.Code(entries, k, self.value_bits, grouped=self.selection == "groups")
 
     def _buckets(
         self, layout: Layout, count: jax.Array, operands: Leaves
     ) -> list[tuple[_buckets.Bucket, TileCodec, bases.Basis]]:
         """Returns each group of leaves that is compressed as one array, its codec and its basis."""
-        shardings = [frozenset(sum(split.axes, ())) for split in layout.splits]
-        buckets = _buckets.group(list(map(self._tiling, layout.splits)), shardings)
+        buckets = self._groups(layout)
         chosen = backend.choose(self.implementation if self.basis == "dct" else "xla", *operands)
-        codecs = []
-        for bucket in buckets:
-            entries = bucket.tiling.entries
-            k = min(self.top_k, entries)
-            kept = code.Code(entries, k, self.value_bits, grouped=self.selection == "groups")
-            codecs.append(TileCodec(bucket.tiling, kept, chosen))
+        codecs = [TileCodec(bucket.tiling, self._code(bucket), chosen) for bucket in buckets]
         seed = jnp.asarray(self.seed, jnp.uint32)
         matrices = bases.make(self.basis, (bucket.tiling.sides for bucket in buckets), seed, count)
         return list(zip(buckets, codecs, matrices, strict=True))
 
     def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _checks.plain(getattr(self, field.name)))
         _checks.number("decay", self.decay, 0, 1, "[]")
         _checks.number("alpha", self.alpha, 0, 1, "[]")
         _checks.size("top_k", self.top_k)
@@ -201,7 +211,7 @@ for _class in (Sparse, DeMo, DeMoSign):
 
 def scale_by_demo(
     *,
-    axis_name: str | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
     decay: jax.typing.ArrayLike = 0.999,
     top_k: int = 32,
     chunk_size: ChunkSize = 64,
@@ -269,6 +279,7 @@ def scale_by_demo(
     return compressed_mean(exchange, axis_name)
 
 
+@_checks.with_plain_arguments
 def demo(
     learning_rate: optax.ScalarOrSchedule,
     *,
@@ -277,7 +288,7 @@ def demo(
     weight_decay_mask: TreeOption = None,
     muon_weight_dimension_numbers: TreeOption = None,
     muon_beta: jax.typing.ArrayLike = _update_rules.MUON_BETA,
-    axis_name: str | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
     decay: jax.typing.ArrayLike = 0.999,
     top_k: int = 32,
     chunk_size: ChunkSize = 64,

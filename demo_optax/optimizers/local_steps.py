@@ -12,11 +12,11 @@ import optax
 from jax import lax
 
 from demo_optax import hooks
-from demo_optax._base import _axis, _checks, _notes, _trees
+from demo_optax._base import _axis, _checks, _contract, _notes, _param_maps, _trees, _uploads
 from demo_optax._base._types import ExtraArgs, Scalar
 from demo_optax._compiler import _branches, _final
 from demo_optax._compiler._branches import branch
-from demo_optax._layout import _labels, _record, _shards
+from demo_optax._layout import _counts, _labels, _record, _shards
 from demo_optax.exchange import Dense, Exchange, _costs, _relayout
 from demo_optax.kernels import fusion
 from demo_optax.rounds import codec, equations
@@ -67,6 +67,17 @@ def _metrics(state: LocalStepsState) -> dict[str, jax.Array]:
     }
 
 
+@_uploads.sent.register(LocalStepsState)
+def _sent(state: LocalStepsState, upload: _uploads.Upload, calls: jax.Array) -> list[_uploads.Term]:
+    return [(upload.exchange, Timing(*upload.timing or ()).transfers(calls))]
+
+
+@_uploads.nested.register(LocalStepsState)
+def _nested(state: LocalStepsState) -> list[tuple[optax.OptState, jax.Array]]:
+    steps, rounds = map(_uploads.shared, (state.count, state.rounds))
+    return [(state.inner, steps), (state.outer, rounds)]
+
+
 @hooks.resize.register(LocalStepsState)
 def _resize(fresh: LocalStepsState, old: LocalStepsState) -> LocalStepsState:
     before = _record.read(old.layout)
@@ -84,16 +95,23 @@ def _describe(transport: Transport) -> _record.Record:
     return _relayout.record(shapes | (transport.describe() if transport.timing.overlap else {}))
 
 
+def _as_array(leaf: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
+    """Like optax's own, `init` takes shapes in place of the parameters."""
+    return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+
+
 def _init(recipe: Recipe, params: optax.Params) -> LocalStepsState:
     """The state before the first round."""
     _checks.floating(params)
     timing = recipe.timing
-    layout = _shards.layout_for_init(params, recipe.axis_name)
-    transport = Transport(recipe.exchange, layout, recipe.axis_name, timing)
+    # `optax.tree_map_params` calls `init` outside any map, and needs no sizes.
+    axis_name = None if _param_maps.is_placeholder(params) else recipe.axis_name
+    layout = _shards.layout_for_init(params, axis_name)
+    transport = Transport(recipe.exchange, layout, axis_name, timing)
     _costs.note(recipe.exchange, params, layout)
     _notes.add(params, lambda: itertools.repeat({"timing": timing}))
-    shared, own = equations.start(recipe, _trees.float32(params))
-    return LocalStepsState(
+    shared, own = equations.start(recipe, _trees.float32(jax.tree.map(_as_array, params)))
+    state = LocalStepsState(
         count=jnp.zeros((), jnp.int32),
         rounds=shared.rounds,
         contributors=jnp.zeros((), jnp.int32),
@@ -105,6 +123,8 @@ def _init(recipe: Recipe, params: optax.Params) -> LocalStepsState:
         flight=transport.no_flight() if timing.overlap else None,
         layout=_describe(transport),
     )
+    alone = _counts.sends_nothing(params, axis_name)
+    return state if alone else _uploads.attach(state, transport.upload())
 
 
 def _update(
@@ -170,6 +190,7 @@ def _update(
     def stay_local(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
         return fusion.zeros_apart(x), counted(state)
 
+    @_notes.taken(timing.landings)
     @branch("sync", timing.every)
     def exchange(state: LocalStepsState) -> tuple[optax.Updates, LocalStepsState]:
         update, state = land(state)
@@ -258,7 +279,7 @@ class LocalSteps(optax.GradientTransformationExtraArgs):
             found = recipe(params, _labels.find(state.inner))
             return _update(found, updates, state, params, worker_weights, extra)
 
-        tx = cls(lambda params: _init(recipe(params), params), update)
+        tx = cls(*_contract.transformation(lambda params: _init(recipe(params), params), update))
         tx.recipe = recipe
         return tx
 
@@ -268,7 +289,7 @@ def local_steps(
     outer: optax.GradientTransformation,
     *,
     every: int,
-    axis_name: str | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
     exchange: Exchange = Dense(),  # noqa: B008
     delay: int = 0,
     lookahead: jax.typing.ArrayLike = 1.0,

@@ -2,12 +2,12 @@
 
 import optax
 
-from demo_optax._base import _axis
+from demo_optax._base import _axis, _contract, _uploads
 from demo_optax.exchange import OneBit, _costs
 from demo_optax.exchange._driver import compressed_mean
 
 
-def dense_mean(axis_name: str | None) -> optax.GradientTransformation:
+def dense_mean(axis_name: str | tuple[str, ...] | None) -> optax.GradientTransformation:
     """Averages the gradients exactly, with an all-reduce in their own dtype.
 
     Use it for baselines, and for leaves that `optax.partition` routes to a stock optimizer.
@@ -23,18 +23,20 @@ def dense_mean(axis_name: str | None) -> optax.GradientTransformation:
         >>> baseline = optax.chain(dx.dense_mean("dp"), optax.adamw(1e-3))
     """
 
-    def average(updates: optax.Updates, _: optax.Params | None) -> optax.Updates:
-        _axis.require_local(updates, axis_name)
-        return _axis.mean(updates, axis_name)
-
     def init(params: optax.Params) -> optax.EmptyState:
         _costs.note_dense(params, axis_name)
-        return optax.EmptyState()
+        return _uploads.attach(optax.EmptyState(), _costs.dense_upload(params, axis_name))
 
-    return optax.GradientTransformation(init, optax.stateless(average).update)
+    def update(
+        updates: optax.Updates, state: optax.EmptyState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.EmptyState]:
+        _axis.require_local(updates, axis_name)
+        return _axis.mean(updates, axis_name), state
+
+    return optax.GradientTransformation(_contract.with_param_maps(init), update)
 
 
-def onebit_mean(axis_name: str | None) -> optax.GradientTransformation:
+def onebit_mean(axis_name: str | tuple[str, ...] | None) -> optax.GradientTransformation:
     """Averages the gradients at one bit an entry, carrying the error over to later steps.
 
     It suits SGD-like optimizers. Its noise would pollute Adam's variance: use `onebit_adam` there.

@@ -47,6 +47,15 @@ class Timing:
         """The step in which a round's mean moves the shared weights."""
         return (number + 1) * self.every - 1 + self.overlap
 
+    def landings(self, steps: Count) -> Count:
+        """How many of a run's first steps are ones in which a round lands."""
+        phase = (self.overlap - 1) % self.every
+        return (steps - phase - 1) // self.every + 1
+
+    def transfers(self, steps: Count) -> Count:
+        """How many of them send on a mesh. With a whole round's overlap, each sends a part."""
+        return steps if self.overlap == self.every else self.landings(steps)
+
     def overlap_in(self, steps: int) -> int:
         """A round that is cut to `steps` has its overlap cut in proportion."""
         return -(-self.overlap * steps // self.every)

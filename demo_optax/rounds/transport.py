@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -10,9 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from demo_optax._base import _axis, _trees
+from demo_optax._base._uploads import Upload
+from demo_optax._layout import _counts
 from demo_optax._layout._shards import Layout
 from demo_optax._layout._specs import PerDevice
-from demo_optax.exchange import _stored, _wire
+from demo_optax.exchange import _costs, _stored, _wire
 from demo_optax.exchange.protocol import Exchange, Payload, Round
 from demo_optax.rounds.codec import Codec, gathers, of_device, on_device, payload_shapes
 from demo_optax.rounds.timing import Timing
@@ -68,7 +69,7 @@ class Transport:
         return _wire.move(self.exchange.moves[0], jax.tree.map(weigh, payload), self.axis_name)
 
     def no_flight(self) -> Flight:
-        devices = math.prod(size for _, size in self.layout.inner_axes)
+        devices = _counts.devices(self.layout)
         nobody = jnp.zeros(self.layout.workers, jnp.float32)
         if self.timing.lands_in_mid_round:
             whole = jax.tree.map(lambda x: jnp.zeros((devices, *x.shape), x.dtype), self._payload)
@@ -119,6 +120,14 @@ class Transport:
 
         boxes = (flight.outbox, flight.inbox)
         return codec.run(join, boxes, *boxes)
+
+    def upload(self) -> Upload:
+        """What this worker contributes in a step that sends."""
+        timing = (self.timing.every, self.timing.overlap)
+        if self.timing.overlap < self.timing.every:
+            return _costs.upload(self.exchange, self.layout)._replace(timing=timing)
+        parts = _trees.size_in_bytes(jax.eval_shape(self._cut, self._payload))
+        return Upload(_counts.devices(self.layout) * parts // self.timing.every, timing=timing)
 
     def describe(self) -> dict[str, object]:
         """What a payload in flight depends on. It is stored, so a new key needs a migration."""

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from demo_optax import hooks
-from demo_optax._base import _axis, _checks, _trees
+from demo_optax._base import _axis, _checks, _contract, _notes, _trees, _uploads
+from demo_optax._base._uploads import Upload
 from demo_optax._compiler import _branches
+from demo_optax._layout import _counts, _shards
 from demo_optax.workers.distribute import refuse_distributed
 
 
@@ -34,6 +36,11 @@ def _metrics(state: ApplyIfAllFiniteState) -> dict[str, jax.Array]:
     return {"finite/skipped": state.skipped, "finite/skipped_in_a_row": state.skipped_in_a_row}
 
 
+def _sum_dtype(leaf: jax.Array) -> jax.typing.DTypeLike:
+    is_complex = jnp.issubdtype(jnp.result_type(leaf), jnp.complexfloating)
+    return jnp.complex64 if is_complex else jnp.float32
+
+
 def _update_if(
     predicate: jax.Array,
     update: Callable[[], tuple[optax.Updates, optax.OptState]],
@@ -52,6 +59,7 @@ def _update_if(
     return _branches.cond(predicate, update, skip)
 
 
+@_checks.with_plain_arguments
 def accumulate(
     tx: optax.GradientTransformation, every_k: int
 ) -> optax.GradientTransformationExtraArgs:
@@ -76,9 +84,11 @@ def accumulate(
     tx = optax.with_extra_args_support(tx)
 
     def init(params: optax.Params) -> AccumulateState:
-        return AccumulateState(
-            jnp.zeros((), jnp.int32), optax.tree.zeros_like(params, jnp.float32), tx.init(params)
-        )
+        total = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, _sum_dtype(leaf)), params)
+        state = AccumulateState(jnp.zeros((), jnp.int32), total, tx.init(params))
+        # `metrics` needs `every_k` to tell the calls from the counts inside.
+        sends = any(_trees.find(state, lambda node: _uploads.of(node) is not None))
+        return _uploads.attach(state, Upload(0, timing=_uploads.timing(every_k)) if sends else None)
 
     def update(
         updates: optax.Updates,
@@ -86,10 +96,11 @@ def accumulate(
         params: optax.Params | None = None,
         **extra: object,
     ) -> tuple[optax.Updates, AccumulateState]:
-        total = optax.tree.add(state.total, _trees.float32(updates))
+        total = jax.tree.map(lambda x, g: x + jnp.asarray(g, _sum_dtype(g)), state.total, updates)
         calls = state.mini_step + 1
         due = calls >= every_k
 
+        @_notes.taken(lambda every_k, calls: calls // every_k, every_k)
         @_branches.branch("update", every_k)
         def inner() -> tuple[optax.Updates, optax.OptState]:
             mean = _trees.as_updates(
@@ -99,13 +110,16 @@ def accumulate(
 
         new_updates, inner_state = _update_if(due, inner, state.inner_state)
         total = jax.tree.map(lambda leaf: jnp.where(due, 0, leaf), total)
-        return new_updates, AccumulateState(jnp.where(due, 0, calls), total, inner_state)
+        mini_step = jnp.where(due, 0, calls)
+        return new_updates, state._replace(
+            mini_step=mini_step, total=total, inner_state=inner_state
+        )
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(_contract.with_param_maps(init), update)
 
 
 def apply_if_all_finite(
-    tx: optax.GradientTransformation, axis_name: str | None
+    tx: optax.GradientTransformation, axis_name: str | tuple[str, ...] | None
 ) -> optax.GradientTransformationExtraArgs:
     """Skips a step on all workers if any worker's gradient has a NaN or an infinity.
 
@@ -128,7 +142,12 @@ def apply_if_all_finite(
     tx = optax.with_extra_args_support(tx)
 
     def init(params: optax.Params) -> ApplyIfAllFiniteState:
-        return ApplyIfAllFiniteState(jnp.int32(0), jnp.int32(0), tx.init(params))
+        state = ApplyIfAllFiniteState(jnp.int32(0), jnp.int32(0), tx.init(params))
+        if _counts.sends_nothing(params, axis_name):
+            return state
+        # Each device of a worker contributes its verdict as a float32.
+        devices = _counts.devices(_shards.layout_for_init((), axis_name))
+        return _uploads.attach(state, Upload(4 * devices))
 
     def update(
         updates: optax.Updates,
@@ -145,10 +164,10 @@ def apply_if_all_finite(
             return tx.update(updates, state.inner_state, params, **extra)
 
         new_updates, inner_state = _update_if(all_finite, inner, state.inner_state)
-        return new_updates, ApplyIfAllFiniteState(
+        return new_updates, state._replace(
             skipped=jnp.where(all_finite, state.skipped, optax.safe_increment(state.skipped)),
             skipped_in_a_row=jnp.where(all_finite, 0, optax.safe_increment(state.skipped_in_a_row)),
             inner_state=inner_state,
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(_contract.with_param_maps(init), update)

@@ -29,12 +29,14 @@ _TOP_K_A_STEP = 10.5
 _LARGEST_TOP_K = 512
 
 
+@_checks.with_plain_arguments
 def plan(
     tx: optax.GradientTransformation,
     params: optax.Params,
-    axis_name: str | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
     workers: int = 2,
     *,
+    steps: int | None = None,
     bandwidth: float | None = None,
     round_trip: float = 0.0,
     step_time: float | None = None,
@@ -51,8 +53,10 @@ def plan(
         tx: A transformation over `axis_name`. If it comes from `distribute`, each worker is sharded
             as it is there. An `AbstractMesh` will do for that. For sites, what `join` takes.
         params: The parameters, or `jax.ShapeDtypeStruct`s like them. A site is sharded as they are.
-        axis_name: The axis of the workers, or None for sites.
+        axis_name: The axis of the workers, a tuple of such axes, or None for sites.
         workers: The number of workers, or of sites, to plan for.
+        steps: The calls of `update` in a run from `init`, to add up its bytes, warm-up included.
+            No step is taken to be skipped. For sites it counts payloads, and no snapshots.
         bandwidth: A worker's bits a second, in each direction.
         round_trip: The seconds to another worker, or to the sites' store, and back.
         step_time: The seconds of one worker's step with no network. It is used for every method.
@@ -84,6 +88,8 @@ def plan(
                 f"bandwidth={bandwidth!r} and step_time={step_time!r}."
             )
         link = Link(bandwidth, round_trip, step_time)
+    if steps is not None:
+        _checks.size("steps", steps)
     if memory is not None:
         _checks.number("memory", memory, 0, ends="()")
     if donate and axis_name is not None:
@@ -91,12 +97,14 @@ def plan(
             "donate is for sites. On a mesh, plan takes the step to donate: remove it."
         )
 
-    def plan_of(tx: optax.GradientTransformation, params: optax.Params) -> Plan:
+    def plan_of(
+        tx: optax.GradientTransformation, params: optax.Params, steps: int | None = None
+    ) -> Plan:
         if axis_name is None:
-            return _sites.read(tx, params, workers, donate)
-        return read(tx, params, axis_name, workers)
+            return _sites.read(tx, params, workers, donate, steps)
+        return read(tx, params, axis_name, workers, steps)
 
-    own = plan_of(tx, params)
+    own = plan_of(tx, params, steps)
     if memory is not None:
         changes = _sites.changes(tx, params, donate) if axis_name is None else []
         own = dataclasses.replace(own, room=Room.of(memory, own.peak, changes))

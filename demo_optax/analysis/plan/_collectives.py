@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from demo_optax._base import _compat, _trees
+from demo_optax._base import _compat, _notes, _trees
 from demo_optax._compiler import _branches
 from demo_optax.analysis.report import Collective
 
@@ -34,14 +34,30 @@ class Found(NamedTuple):
     period: int
 
 
+class Scope(NamedTuple):
+    """The branches around an equation, and the keys of their counters, from the outside in."""
+
+    branches: tuple[_branches.Branch, ...] = ()
+    counters: tuple[int, ...] = ()
+
+    def inside(self, names: str) -> "Scope":
+        branches = (*self.branches, *_branches.declared(names))
+        return Scope(branches, (*self.counters, *_notes.counter_keys(names)))
+
+    @property
+    def name(self) -> str:
+        return "/".join(branch.name for branch in self.branches)
+
+
 @dataclasses.dataclass
 class Reader:
     """It follows into how many shards each value is split, from the step's inputs onwards."""
 
-    axis_name: str
-    workers: int
+    worker_axes: Mapping[str, int]
     inner_axes: Mapping[str, int]
+    counters: Mapping[int, _notes.Counter]
     found: list[Found] = dataclasses.field(default_factory=list)
+    scopes: list[Scope] = dataclasses.field(default_factory=list)
     branches: dict[str, None] = dataclasses.field(default_factory=dict)
 
     def pieces(self, spec: jax.P) -> int:
@@ -51,7 +67,7 @@ class Reader:
         self,
         jaxpr: core.Jaxpr,
         inputs: Sequence[int],
-        outside: tuple[_branches.Branch, ...] = (),
+        outside: Scope = Scope(),  # noqa: B008
         times: int = 1,
     ) -> list[int]:
         """The pieces of the results. An equation's last operands are its jaxpr's inputs."""
@@ -61,17 +77,34 @@ class Reader:
             return 1 if isinstance(x, core.Literal) else known.get(x, 1)
 
         for equation in jaxpr.eqns:
-            path = (*outside, *_branches.declared(_compat.scope(equation)))
-            if path:
-                self.branches["/".join(branch.name for branch in path)] = None
+            path = outside.inside(_compat.scope(equation))
+            if path.branches:
+                self.branches[path.name] = None
             given = list(map(pieces, equation.invars))
-            self.found += self._collective(equation, given, path, times)
+            for found in self._collective(equation, given, path, times):
+                self.found.append(found)
+                self.scopes.append(path)
             results = self._results(equation, given, path, times)
             known.update(zip(equation.outvars, results, strict=False))
         return list(map(pieces, jaxpr.outvars))
 
+    def run(self, steps: int) -> Iterator[Collective]:
+        """Yields each collective with the number of times that a run of `steps` steps has it."""
+        for (collective, _), scope in zip(self.found, self.scopes, strict=True):
+            counters = [self.counters.get(key) for key in scope.counters]
+            if None in counters or len(counters) < sum(b.period != 1 for b in scope.branches):
+                raise ValueError(
+                    f"plan cannot tell how many of {steps} steps take the branch {scope.name!r}. "
+                    "Under optax.inject_hyperparams, list the arguments that count steps in "
+                    "static_args, and do not jit the optimizer's update itself."
+                )
+            calls = steps
+            for counter in filter(None, counters):
+                calls = counter(calls)
+            yield dataclasses.replace(collective, times=collective.times * calls)
+
     def _results(
-        self, equation: core.JaxprEqn, given: list[int], path: jax.tree_util.KeyPath, times: int
+        self, equation: core.JaxprEqn, given: list[int], path: Scope, times: int
     ) -> list[int]:
         params = equation.params
         called = list(core.jaxprs_in_params(equation.params))
@@ -92,22 +125,24 @@ class Reader:
         ]
 
     def _enters_shards(self, params: dict[str, Any]) -> bool:
-        return self.axis_name not in jax.tree.leaves([tuple(spec) for spec in params["in_specs"]])
+        named = jax.tree.leaves([tuple(spec) for spec in params["in_specs"]])
+        return self.worker_axes.keys().isdisjoint(named)
 
     def _collective(
-        self, equation: core.JaxprEqn, given: list[int], path: jax.tree_util.KeyPath, times: int
+        self, equation: core.JaxprEqn, given: list[int], path: Scope, times: int
     ) -> Iterator[Found]:
         kind = _KINDS.get(equation.primitive.name)
         axes = equation.params.get("axes", equation.params.get("axis_name"))
-        if self.axis_name in jax.tree.leaves(axes) and equation.primitive.name not in _SILENT:
+        crossed = tuple(name for name in self.worker_axes if name in jax.tree.leaves(axes))
+        if crossed and equation.primitive.name not in _SILENT:
             if kind is None:
                 raise NotImplementedError(
                     f"plan cannot tell what {equation.primitive.name} sends over "
-                    f"{self.axis_name!r}. Use demo_optax.traffic on the compiled step."
+                    f"{crossed}. Use demo_optax.traffic on the compiled step."
                 )
             devices = math.prod(self.inner_axes.values())
             operands = zip(equation.invars, given, strict=True)
             size = sum(_trees.size_in_bytes(x.aval) * devices // pieces for x, pieces in operands)
-            name = "/".join(branch.name for branch in path)
-            collective = Collective(kind, (self.axis_name,), self.workers, size, name, times)
-            yield Found(collective, math.prod(branch.period for branch in path))
+            workers = math.prod(self.worker_axes[name] for name in crossed)
+            collective = Collective(kind, crossed, workers, size, path.name, times)
+            yield Found(collective, math.prod(branch.period for branch in path.branches))

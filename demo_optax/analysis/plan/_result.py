@@ -21,6 +21,8 @@ from demo_optax.analysis.plan._memory import Room
 from demo_optax.analysis.report import Collective, Traffic, table
 from demo_optax.workers.distribute import Distributed, Distributor
 
+WorkerAxes = str | tuple[str, ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -49,6 +51,9 @@ class Plan:
             and temporaries, without activations.
         room: None unless a card's memory was given. Its `left` is the bytes that remain for
             activations. If that is under a tenth of the card, its `changes` say what would help.
+        steps: The length of the run, if one was given.
+        total_upload: The bytes that a worker contributes in that run, with its warm-up, or None.
+        total_download: The same for the download.
     """
 
     workers: int
@@ -66,6 +71,9 @@ class Plan:
     _source: Any = dataclasses.field(default=None, compare=False)
     peak: int = 0
     room: Room | None = None
+    steps: int | None = None
+    total_upload: int | None = None
+    total_download: int | None = None
 
     @functools.cached_property
     def leaves(self) -> Leaves:
@@ -78,6 +86,11 @@ class Plan:
         """
         return _leaves.read(self._source.notes(), self._source.params)
 
+    @property
+    def has_warmup(self) -> bool:
+        """Whether a run begins with steps that only `total_upload` and `total_download` count."""
+        return self.traffic.bytes > self.upload
+
     def __getstate__(self) -> dict[str, Any]:
         # The source holds the optimizer's closures.
         known = {"leaves": self.leaves} if self._source else {}
@@ -89,18 +102,32 @@ class Plan:
         steps = {path: self.traffic.select(branch=path) for path in last} or {"each": self.traffic}
         rows = [(name, step.bytes, step.received) for name, step in steps.items()]
         if self.upload_per_step != self.upload:
-            rows.append(("mean", round(self.upload_per_step), round(self.download_per_step)))
+            name = "mean after the warm-up" if self.has_warmup else "mean"
+            rows.append((name, round(self.upload_per_step), round(self.download_per_step)))
+        totals = (self.total_upload or 0, self.total_download or 0)
+        if self.steps:
+            up, down = (round(total / self.steps) for total in totals)
+            rows.append((f"mean of {self.steps:,} steps", up, down))
         rows.append(("bfloat16 all-reduce", self.dense_upload, self.dense_download))
         lines = [
             f"{self.parameters:,} parameters, {self.workers:,} workers, "
             f"{self.state_bytes:,} bytes of state each",
             table(("step", "upload", "download"), rows),
         ]
+        if self.steps:
+            lines.append(
+                f"In that run a worker uploads {totals[0]:,} bytes and downloads {totals[1]:,}."
+            )
+        elif self.has_warmup:
+            lines.append("The warm-up may send most of a run's bytes. Give plan steps= to add it.")
         if self.break_even_workers is not None:
-            lines.append(f"The downloads break even at {self.break_even_workers:,} workers.")
+            subject = "After the warm-up, the" if self.has_warmup else "The"
+            lines.append(f"{subject} downloads break even at {self.break_even_workers:,} workers.")
         if self.room is not None:
             lines.append(f"A device peaks at about {self.peak / 1e9:,.1f} GB. {self.room}")
         if self.link is not None:
+            if self.has_warmup:
+                lines.append("The estimates are for steps after the warm-up.")
             lines.append(repr(self.link))
         return "\n".join(lines)
 
@@ -112,21 +139,26 @@ class Source(NamedTuple):
 
 
 def read(
-    tx: optax.GradientTransformation, params: optax.Params, axis_name: str, workers: int
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    axis_name: WorkerAxes,
+    workers: int,
+    steps: int | None = None,
 ) -> Plan:
     """The plan for workers on a mesh, from a trace of the update on abstract devices."""
     _checks.size("workers", workers)
     _checks.arrays(params)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(params))
-    dense = Collective("all-reduce", (axis_name,), workers, 2 * parameters)
+    axes = _names(axis_name)
+    dense = Collective("all-reduce", axes, workers, 2 * parameters)
 
     distributor = functools.cache(functools.partial(_distributor, tx, params, axis_name))
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
     trace = functools.cache(lambda workers: _trace(distributor(workers), shapes))
     reader, state_bytes = trace(workers)
     lasting = _lasting(reader.found)
-    step = Traffic(tuple(c for c, _ in lasting), (), (axis_name,))
-    return Plan(
+    step = Traffic(tuple(c for c, _ in lasting), (), axes)
+    plan = Plan(
         workers=workers,
         parameters=parameters,
         state_bytes=state_bytes,
@@ -135,7 +167,7 @@ def read(
         dense_upload=dense.bytes,
         dense_download=dense.received,
         break_even_workers=_break_even(lambda n: _lasting(trace(n)[0].found), workers, dense.bytes),
-        traffic=Traffic(tuple(c for c, _ in reader.found), tuple(reader.branches), (axis_name,)),
+        traffic=Traffic(tuple(c for c, _ in reader.found), tuple(reader.branches), axes),
         upload_per_step=sum(c.bytes * c.times / period for c, period in lasting),
         download_per_step=sum(c.received * c.times / period for c, period in lasting),
         peak=_peak(distributor(workers), shapes, bool(reader.branches)),
@@ -143,6 +175,25 @@ def read(
             functools.partial(_leaves.notes, distributor(workers), shapes), shapes, lasting
         ),
     )
+    return plan if steps is None else with_run(plan, steps, reader.run(steps))
+
+
+def with_run(plan: Plan, steps: int, collectives: Iterable[Collective]) -> Plan:
+    """Adds the totals of a run, in which each of these collectives has its `times`."""
+    run = Traffic(tuple(collectives), (), plan.traffic.axes)
+    return dataclasses.replace(
+        plan, steps=steps, total_upload=run.bytes, total_download=run.received
+    )
+
+
+def _names(axis_name: WorkerAxes) -> tuple[str, ...]:
+    names = (axis_name,) if isinstance(axis_name, str) else axis_name
+    is_tuple = isinstance(names, tuple) and all(isinstance(name, str) for name in names)
+    if not is_tuple or not names or len(set(names)) < len(names):
+        raise ValueError(
+            f"axis_name must be a name, or a tuple of different names, got {axis_name!r}."
+        )
+    return names
 
 
 def _trace(distributor: Distributor, params: optax.Params) -> tuple[Reader, int]:
@@ -152,9 +203,11 @@ def _trace(distributor: Distributor, params: optax.Params) -> tuple[Reader, int]
     placement = distributor.placement(params)
     update = functools.partial(distributor.update, **distributor.example_extra_args)
     # The ambient mesh may have another size, and only an empty one can replace it.
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), distributor.in_mesh():
+    nowhere = jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
+    with nowhere, distributor.in_mesh(), _notes.listen_for_counters() as counters:
         traced = jax.make_jaxpr(update)(grads, placement.state, params)
-    reader = Reader(distributor.axis_name, workers, distributor.inner_axes)
+    worker_axes = {name: distributor.mesh.shape[name] for name in _names(distributor.axis_name)}
+    reader = Reader(worker_axes, distributor.inner_axes, counters)
     specs = list(map(_shards.spec, placement.worker.splits.values()))
     reader.read(traced.jaxpr, list(map(reader.pieces, (*specs, *placement.specs, *specs))))
     state = zip(jax.tree.leaves(placement.state), placement.per_worker, strict=True)
@@ -221,16 +274,19 @@ def _break_even(at: Callable[[int], list[Found]], workers: int, dense_bytes: int
 
 
 def _distributor(
-    tx: optax.GradientTransformation, params: optax.Params, axis_name: str, workers: int
+    tx: optax.GradientTransformation, params: optax.Params, axis_name: WorkerAxes, workers: int
 ) -> Distributor:
     """What `distribute` would make of `tx` on an abstract mesh of `workers`."""
+    axes = _names(axis_name)
+    # The optimizers treat several worker axes as one, so the first may hold all the workers.
+    worker_axes = dict.fromkeys(axes, 1) | {axes[0]: workers}
     if not isinstance(tx, Distributed):
-        mesh = AbstractMesh((workers,), (axis_name,))
+        mesh = AbstractMesh(tuple(worker_axes.values()), axes)
         return Distributor(optax.with_extra_args_support(tx), mesh, axis_name, None, {})
     given = tx.distributor
-    if axis_name != given.axis_name:
+    if axes != _names(given.axis_name):
         raise ValueError(f"axis_name is {axis_name!r}, but tx is over {given.axis_name!r}.")
-    sizes = dict(given.mesh.shape) | {axis_name: workers}
+    sizes = dict(given.mesh.shape) | ({} if workers == given.workers else worker_axes)
     splits = _specs.param_splits(params, given.mesh, axis_name, given.param_specs)
     specs = jax.tree.unflatten(jax.tree.structure(params), map(_shards.spec, splits.values()))
     mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))

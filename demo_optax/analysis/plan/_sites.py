@@ -1,5 +1,6 @@
 """The plan of a site's recipe. A site's step has no collective, so none is traced."""
 
+import dataclasses
 import functools
 
 import jax
@@ -10,7 +11,7 @@ from demo_optax._base import _checks, _notes, _trees
 from demo_optax._layout import _shards
 from demo_optax.analysis.plan import _memory
 from demo_optax.analysis.plan._collectives import Found
-from demo_optax.analysis.plan._result import Plan, Source
+from demo_optax.analysis.plan._result import Plan, Source, with_run
 from demo_optax.analysis.report import Collective, Traffic
 from demo_optax.optimizers.local_steps import LocalSteps
 from demo_optax.rounds import codec, equations
@@ -31,7 +32,13 @@ def recipe_of(tx: optax.GradientTransformation, params: optax.Params) -> Recipe:
     return recipe
 
 
-def read(tx: optax.GradientTransformation, params: optax.Params, sites: int, donate: bool) -> Plan:
+def read(
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    sites: int,
+    donate: bool,
+    steps: int | None = None,
+) -> Plan:
     """The plan for sites, from the size of one payload."""
     _checks.size("workers", sites)
     _checks.floating(params)
@@ -43,7 +50,7 @@ def read(tx: optax.GradientTransformation, params: optax.Params, sites: int, don
     dense = Collective("all-reduce", _AXES, sites, 2 * parameters)
     every = recipe.timing.every
     state = jax.eval_shape(lambda x: equations.start(recipe, _trees.float32(x)), params)
-    return Plan(
+    plan = Plan(
         workers=sites,
         parameters=parameters,
         state_bytes=_trees.size_in_bytes(state) + (payload if recipe.timing.overlap else 0),
@@ -58,6 +65,10 @@ def read(tx: optax.GradientTransformation, params: optax.Params, sites: int, don
         peak=_memory.of_a_site(recipe, params, state, payload, sites, donate),
         _source=Source(functools.partial(_notes_of, tx, params), params, [Found(round, every)]),
     )
+    if steps is None:
+        return plan
+    # Sites send a last round even if it is cut short.
+    return with_run(plan, steps, [dataclasses.replace(round, times=recipe.timing.rounds_to(steps))])
 
 
 def snapshot_bytes(tx: optax.GradientTransformation, params: optax.Params) -> int:

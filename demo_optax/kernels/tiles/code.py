@@ -77,8 +77,17 @@ def pack(messages: Sequence[Message], codes: Sequence[Code]) -> jax.Array:
     return packing.pack_fields([field for message in messages for field in message], widths)
 
 
+def _fields(arrays: Sequence[tuple[int, Code]]) -> tuple[list[tuple[int, int]], list[int]]:
+    shapes = [shape for tiles, code in arrays for shape in code.shapes(tiles)]
+    return shapes, [bits for _, code in arrays for bits in code.widths]
+
+
+def packed_size(arrays: Sequence[tuple[int, Code]]) -> int:
+    """Returns the length of what `pack` makes, from each array's tile count and code."""
+    return sum(packing.sections(*_fields(arrays)).values())
+
+
 def unpack(rows: jax.Array, arrays: Sequence[tuple[int, Code]]) -> list[Message]:
     """Returns the messages in [workers, bytes], from each array's tile count and code."""
-    shapes = [shape for tiles, code in arrays for shape in code.shapes(tiles)]
-    fields = packing.unpack_fields(rows, shapes, [bits for _, c in arrays for bits in c.widths])
+    fields = packing.unpack_fields(rows, *_fields(arrays))
     return [Message(*fields[start : start + 3]) for start in range(0, len(fields), 3)]

@@ -99,7 +99,7 @@ def choose(shape: Shape, shard_shape: Shape, chunk_size: ChunkSize) -> Tiling:
     """Tiles one shard of a leaf, with the whole leaf's tiles wherever they divide the shard."""
     if callable(chunk_size):
         wanted = _user_tile(shape, chunk_size)
-        tile = tuple(max(1, min(pair)) for pair in zip(wanted, shard_shape, strict=True))
+        tile = tuple(max(1, int(min(pair))) for pair in zip(wanted, shard_shape, strict=True))
         return Tiling(shard_shape, tile, tuple(side for side in tile if side > 1))
 
     tile = _default_tile(shape, chunk_size)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+from demo_optax._base import _axis
 from demo_optax._layout._labels import Labels
 from demo_optax._layout._shards import Layout
 from demo_optax.exchange._signs import MatrixSigns, SignCodes, TableSigns
@@ -35,7 +36,7 @@ class Configuration:
     settings: Settings
     leaves: tuple[LeafRule, ...]
     labels: Labels = ()
-    axis_name: str | None = None
+    axis_name: _axis.AxisName = None
     implementation: str | None = None
 
     @property

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax._base import _checks, _notes
+from demo_optax._base import _checks, _notes, _param_maps
 from demo_optax._base._types import TreeOption
 from demo_optax._layout._labels import Labels
 from demo_optax.kernels.tiles import backend
@@ -96,7 +96,7 @@ def _notes_what_is_given(fn: Callable[Arguments, LocalDemo]) -> Callable[Argumen
 def local_demo(
     learning_rate: optax.ScalarOrSchedule,
     *,
-    axis_name: str | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
     every: int = 4,
     top_k: int = 32,
     delay: int = 0,
@@ -199,6 +199,8 @@ def local_demo(
     _architecture.is_given(muon_weight_dimension_numbers)  # It refuses a word other than "auto".
 
     def read_model(params: optax.Params, labels: Labels) -> tuple[LeafRule, ...]:
+        if _param_maps.is_placeholder(params):
+            return ()
         readings = _architecture.read(params, muon_weight_dimension_numbers, labels)
         if weight_decay_mask is None:
             return tuple(LeafRule(reading, bool(reading.view.rows)) for reading in readings)

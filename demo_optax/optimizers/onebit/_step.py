@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from demo_optax._base import _axis, _trees
+from demo_optax._base import _axis, _notes, _trees, _uploads
+from demo_optax._base._notes import Function
 from demo_optax._base._types import Leaves, PyTree
-from demo_optax._layout import _joined, _shards
+from demo_optax._layout import _counts, _joined, _shards
 from demo_optax._layout._joined import Joined
-from demo_optax.exchange import OneBit, OneBitErrors, _buffers, _driver
+from demo_optax.exchange import OneBit, OneBitErrors, _buffers, _costs, _driver, dense
 from demo_optax.exchange._onebit_errors import JoinedErrors
+from demo_optax.optimizers.onebit._moments import Adam
 
 # An optimizer's state. During a step, its trees like the parameters are `Joined`, and its errors
 # are `JoinedErrors`.
@@ -39,7 +41,37 @@ class Phase(enum.IntEnum):
 
 def init_errors(params: optax.Params, exchange: OneBit, axis_name: _axis.AxisName) -> OneBitErrors:
     """Returns the exchange's errors before the first step."""
-    return _driver.compressed_mean(exchange, axis_name).init(params)
+    return _driver.start(exchange, params, axis_name)
+
+
+def with_upload(
+    state: State, params: optax.Params, exchange: OneBit, adam: Adam, *schedule: int
+) -> State:
+    """Returns a fresh state that knows the bytes of a dense step and of a compressed one."""
+    if _counts.sends_nothing(params, adam.axis_name):
+        return state
+    layout = _shards.layout(params, adam.axis_name)
+    upload = _costs.upload(exchange, layout)._replace(
+        dense=_counts.devices(layout) * dense.mean_bytes(layout, adam.warmup_dtype),
+        timing=_uploads.timing(*schedule),
+    )
+    return _uploads.attach(state, upload)
+
+
+def sent(state: State, upload: _uploads.Upload, steps_that_sent: jax.Array) -> list[_uploads.Term]:
+    """Returns the dense steps, which are those that updated the variance, and the others."""
+    dense_steps = _uploads.shared(state.variance.count)
+    return [(upload.dense, dense_steps), (upload.exchange, steps_that_sent - dense_steps)]
+
+
+def in_warmup(freeze_step: int) -> Callable[[Function], Function]:
+    """Tells `plan` that a branch is taken in steps 1 to `freeze_step`."""
+    return _notes.taken(min, freeze_step)
+
+
+def after_warmup(freeze_step: int) -> Callable[[Function], Function]:
+    """Tells `plan` that a branch is taken in all later steps."""
+    return _notes.taken(lambda warmup, steps: max(0, steps - warmup), freeze_step)
 
 
 def run(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from demo_optax import hooks
-from demo_optax._base import _trees
+from demo_optax._base import _checks, _contract, _trees, _uploads
 from demo_optax._base._types import TreeOption
 from demo_optax._compiler import _branches
 from demo_optax._compiler._branches import WARMUP_ONLY, branch
@@ -29,6 +29,9 @@ class ScaleByOneBitAdamState(NamedTuple):
     mu: optax.Updates
     variance: Variance
     errors: OneBitErrors
+
+
+_uploads.sent.register(ScaleByOneBitAdamState, _step.sent)
 
 
 @hooks.metrics.register(ScaleByOneBitAdamState)
@@ -60,17 +63,18 @@ def _update(settings: tuple[Adam, int], state: State, grads: Joined) -> tuple[Jo
     frozen = state.count > freeze_step
     state = _branches.cond(
         frozen,
-        lambda old: _compression_step(adam, old, grads),
-        lambda old: _warmup_step(adam, old, grads),
+        _step.after_warmup(freeze_step)(lambda old: _compression_step(adam, old, grads)),
+        _step.in_warmup(freeze_step)(lambda old: _warmup_step(adam, old, grads)),
         state,
     )
     return adam.direction(state.mu, state.variance, state.count, compressed=frozen), state
 
 
+@_checks.with_plain_arguments
 def scale_by_onebit_adam(
     *,
     freeze_step: int,
-    axis_name: str | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
     b1: jax.typing.ArrayLike = 0.9,
     b2: jax.typing.ArrayLike = 0.999,
     eps: jax.typing.ArrayLike = 1e-8,
@@ -110,13 +114,14 @@ def scale_by_onebit_adam(
     adam.check()
 
     def init(params: optax.Params) -> ScaleByOneBitAdamState:
-        return ScaleByOneBitAdamState(
+        state = ScaleByOneBitAdamState(
             errors=_step.init_errors(params, _EXCHANGE, axis_name),
             count=jnp.zeros((), jnp.int32),
             phase=Phase.DENSE.array,
             mu=_moments.zeros_like(params),
             variance=_moments.init_variance(params),
         )
+        return _step.with_upload(state, params, _EXCHANGE, adam)
 
     def update(
         updates: optax.Updates, state: ScaleByOneBitAdamState, params: optax.Params | None = None
@@ -126,14 +131,15 @@ def scale_by_onebit_adam(
         )
         return _trees.as_updates(direction, params, updates), state
 
-    return optax.GradientTransformation(init, update)
+    return _contract.transformation(init, update)
 
 
+@_checks.with_plain_arguments
 def onebit_adam(
     learning_rate: optax.ScalarOrSchedule,
     *,
     freeze_step: int,
-    axis_name: str | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
     b1: jax.typing.ArrayLike = 0.9,
     b2: jax.typing.ArrayLike = 0.999,
     eps: jax.typing.ArrayLike = 1e-8,

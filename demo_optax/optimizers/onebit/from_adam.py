@@ -36,7 +36,7 @@ def from_adam(old_state: optax.OptState, fresh_state: optax.OptState) -> optax.O
         >>> int(dx.metrics(state)["onebit/phase"])
         1
     """
-    sources = [s for _, s in _trees.find(old_state, lambda x: type(x) is optax.ScaleByAdamState)]
+    sources = [s for _, s in _trees.find(old_state, _is_adams)]
     if not sources:
         raise ValueError(
             "old_state holds no optax.ScaleByAdamState. Pass the state of optax.adamw or "
@@ -69,13 +69,13 @@ def from_adam(old_state: optax.OptState, fresh_state: optax.OptState) -> optax.O
     def fill(state: optax.OptState) -> optax.OptState:
         mu = moments("mu", state.mu)
         nu = moments("nu", state.variance.nu)
-        typical = _placed_like(_typical_variances(nu), state.variance.typical)
+        typical = _placed_like(_typical_variances(jax.tree.leaves(nu)), state.variance.typical)
         state = state._replace(mu=mu, variance=state.variance._replace(nu=nu, typical=typical))
         if not isinstance(state, lamb.OneBitLambState):
             return state
         layers = state.layers._replace(
             average_count=jnp.full(typical.shape, lamb.NOT_MEASURED),
-            momentum_scale=_momentum_scales(mu),
+            momentum_scale=_momentum_scales(jax.tree.leaves(mu)),
         )
         layers = jax.tree.map(_placed_like, layers, state.layers)
         return state._replace(layers=layers, fresh_nu=moments("nu", state.fresh_nu))
@@ -84,8 +84,15 @@ def from_adam(old_state: optax.OptState, fresh_state: optax.OptState) -> optax.O
         is_count = jax.tree_util.GetAttrKey("count") in path[-2:]
         return _placed_like(count, leaf) if is_count and leaf.dtype == jnp.int32 else leaf
 
-    state = jax.tree.map(lambda x: fill(x) if _in_family(x) else x, fresh_state, is_leaf=_in_family)
-    return jax.tree.map_with_path(set_count, state)
+    # `nnx.Optimizer` keeps each array in a Variable, which the result must have again.
+    state = _trees.unwrap(fresh_state)
+    state = jax.tree.map(lambda x: fill(x) if _in_family(x) else x, state, is_leaf=_in_family)
+    return _trees.refill(fresh_state, jax.tree.leaves(jax.tree.map_with_path(set_count, state)))
+
+
+def _is_adams(node: object) -> bool:
+    # For Flax's boxes, `distribute` makes a subclass.
+    return isinstance(node, optax.ScaleByAdamState)
 
 
 def _in_family(node: object) -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from demo_optax import hooks
-from demo_optax._base import _checks, _trees
+from demo_optax._base import _checks, _contract, _trees, _uploads
 from demo_optax._base._types import Scalar, TreeOption
 from demo_optax._compiler import _branches
 from demo_optax._compiler._branches import WARMUP_ONLY, branch, only_if
@@ -54,6 +54,9 @@ class OneBitLambState(NamedTuple):
     fresh_nu: optax.Updates
     layers: LayerState
     errors: OneBitErrors
+
+
+_uploads.sent.register(OneBitLambState, _step.sent)
 
 
 @hooks.metrics.register(OneBitLambState)
@@ -193,8 +196,10 @@ def _update(lamb: _Settings, state: State, grads: Joined, params: Joined) -> tup
     state = state._replace(count=optax.safe_increment(state.count))
     frozen = state.count > lamb.freeze_step
     # In the other order, JAX 0.11 crashed in a CPU's all-reduce after loading a cached program.
-    state = only_if(frozen, lambda old: _compression_step(lamb, old, grads, params), state)
-    state = only_if(~frozen, lambda old: _warmup_step(lamb, old, grads), state)
+    compress = _step.after_warmup(lamb.freeze_step)(_compression_step)
+    state = only_if(frozen, lambda old: compress(lamb, old, grads, params), state)
+    warm_up = _step.in_warmup(lamb.freeze_step)(_warmup_step)
+    state = only_if(~frozen, lambda old: warm_up(lamb, old, grads), state)
     layers = _branches.cond(
         frozen & _is_measured(state.layers),
         lambda: _adjust_trust_ratios(lamb, state.layers),
@@ -204,11 +209,12 @@ def _update(lamb: _Settings, state: State, grads: Joined, params: Joined) -> tup
     return update.scale(-lamb.learning_rate * layers.coefficient), state._replace(layers=layers)
 
 
+@_checks.with_plain_arguments
 def onebit_lamb(
     learning_rate: optax.ScalarOrSchedule,
     *,
     freeze_step: int,
-    axis_name: str | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
     b1: jax.typing.ArrayLike = 0.9,
     b2: jax.typing.ArrayLike = 0.999,
     eps: jax.typing.ArrayLike = 1e-8,
@@ -269,7 +275,7 @@ def onebit_lamb(
         def full(value: float, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
             return jnp.full(len(jax.tree.leaves(params)), value, dtype)
 
-        return OneBitLambState(
+        state = OneBitLambState(
             errors=_step.init_errors(params, _EXCHANGE, axis_name),
             count=jnp.zeros((), jnp.int32),
             phase=Phase.DENSE.array,
@@ -278,6 +284,7 @@ def onebit_lamb(
             fresh_nu=_moments.zeros_like(params),
             layers=LayerState(full(1), full(0), full(0, jnp.int32), full(1), full(1)),
         )
+        return _step.with_upload(state, params, _EXCHANGE, adam)
 
     def decay_strengths(params: optax.Params, count: jax.Array) -> jax.Array | None:
         if _finish.is_zero(weight_decay):
@@ -306,4 +313,4 @@ def onebit_lamb(
         )
         return _trees.as_updates(updates, params), state
 
-    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
+    return optax.with_extra_args_support(_contract.transformation(init, update))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from demo_optax import hooks
-from demo_optax._base import _checks, _trees
+from demo_optax._base import _checks, _contract, _notes, _trees, _uploads
 from demo_optax._base._types import TreeOption
 from demo_optax._compiler import _branches, _final
 from demo_optax._compiler._branches import WARMUP_ONLY, branch
@@ -18,6 +18,7 @@ from demo_optax.kernels import fusion
 from demo_optax.optimizers import _finish
 from demo_optax.optimizers.onebit import _moments, _step
 from demo_optax.optimizers.onebit._moments import Adam, Variance
+from demo_optax.optimizers.onebit._schedule import Schedule
 from demo_optax.optimizers.onebit._step import Phase, State
 
 _EXCHANGE = OneBit()
@@ -81,15 +82,21 @@ def _metrics(state: ZeroOneAdamState) -> dict[str, jax.Array]:
     }
 
 
+@_uploads.sent.register(ZeroOneAdamState)
+def _sent(
+    state: ZeroOneAdamState, upload: _uploads.Upload, calls: jax.Array
+) -> list[_uploads.Term]:
+    refreshes = _uploads.shared(state.variance.count)
+    steps = Schedule(*upload.timing or ()).steps_that_send(calls, refreshes)
+    return _step.sent(state, upload, steps)
+
+
 class _Settings(NamedTuple):
     """The arguments of `zero_one_adam`, with the learning rate at its value for this step."""
 
     adam: Adam
     learning_rate: jax.Array
-    var_freeze_step: int
-    var_update_scaler: int
-    local_step_scaler: int
-    local_step_clipper: int
+    schedule: Schedule
 
 
 @branch("dense", WARMUP_ONLY)
@@ -101,7 +108,7 @@ def _refresh_variance(settings: _Settings, state: State, grads: Joined) -> State
         phase=Phase.DENSE.array,
         mu=adam.first_moment(state.mu, grads),
         variance=adam.update_variance(state.variance, grads),
-        variance_interval=state.variance_interval.use(settings.var_update_scaler),
+        variance_interval=state.variance_interval.use(settings.schedule.var_update_scaler),
     )
 
 
@@ -134,7 +141,8 @@ def _move_locally(settings: _Settings, state: State, mu_offset: Joined) -> State
     adam = settings.adam
     own_mu = optax.tree.add(state.mu, mu_offset)
     direction = adam.direction(own_mu, state.variance, state.count, compressed=True)
-    interval = state.exchange_interval.use(settings.local_step_scaler, settings.local_step_clipper)
+    schedule = settings.schedule
+    interval = state.exchange_interval.use(schedule.local_step_scaler, schedule.local_step_clipper)
     return state._replace(
         offset=optax.tree.add_scale(state.offset, -settings.learning_rate, direction),
         mu_offset=mu_offset,
@@ -174,22 +182,31 @@ def _sync_step(settings: _Settings, state: State, grads: Joined) -> State:
     )
 
 
-def _update(settings: _Settings, state: State, grads: Joined) -> tuple[Joined, State]:
+def _update(
+    learning_rate: optax.ScalarOrSchedule, settings: _Settings, state: State, grads: Joined
+) -> tuple[Joined, State]:
     """Takes the step that is due, and returns the shared parameters' change and the new state."""
+    schedule = settings.schedule
     count = optax.safe_increment(state.count)
     rate_sum = state.rate_sum + settings.learning_rate
-    first_phase = count - 1 <= settings.var_freeze_step
+    first_phase = count - 1 <= schedule.var_freeze_step
     refresh_due = count % state.variance_interval.steps == 0
     # A window whose learning rates are all zero has no progress to share.
     exchange_due = (count % state.exchange_interval.steps == 0) & (rate_sum > 0)
 
+    # `plan` learns from these how often a run takes each branch.
+    refresh = _notes.taken(Schedule.refreshes, schedule)(_refresh_variance)
+    exchange = _notes.taken(Schedule.gradient_exchanges, schedule)(_exchange_gradients)
+    syncs = functools.partial(Schedule.syncs, learning_rate=learning_rate)
+    sync = _notes.taken(syncs, schedule)(branch("sync", schedule.local_step_clipper)(_sync_step))
+
     # In the first phase all workers share one momentum. In the second, each has its own.
     steps = [
-        (first_phase & refresh_due, _refresh_variance),
-        (first_phase & ~refresh_due, _exchange_gradients),
-        (count - 1 == settings.var_freeze_step, _drop_errors),
+        (first_phase & refresh_due, refresh),
+        (first_phase & ~refresh_due, exchange),
+        (count - 1 == schedule.var_freeze_step, _drop_errors),
         (~first_phase & ~exchange_due, _local_step),
-        (~first_phase & exchange_due, branch("sync", settings.local_step_clipper)(_sync_step)),
+        (~first_phase & exchange_due, sync),
     ]
     state = state._replace(count=count)
     for is_due, step in steps:
@@ -201,6 +218,7 @@ def _update(settings: _Settings, state: State, grads: Joined) -> tuple[Joined, S
     return optax.tree.scale(-rate, direction), state
 
 
+@_checks.with_plain_arguments
 def zero_one_adam(
     learning_rate: optax.ScalarOrSchedule,
     *,
@@ -208,7 +226,7 @@ def zero_one_adam(
     local_step_scaler: int,
     var_update_scaler: int = 16,
     local_step_clipper: int = 16,
-    axis_name: str | None = None,
+    axis_name: str | tuple[str, ...] | None = None,
     b1: jax.typing.ArrayLike = 0.9,
     b2: jax.typing.ArrayLike = 0.999,
     eps: jax.typing.ArrayLike = 1e-8,
@@ -263,9 +281,11 @@ def zero_one_adam(
     _checks.integer("local_step_clipper", local_step_clipper)
     adam = Adam(axis_name, b1, b2, eps, bias_correction, max_update, clip_spikes, warmup_dtype)
     adam.check()
+    schedule = Schedule(var_freeze_step, var_update_scaler, local_step_scaler, local_step_clipper)
+    step = functools.partial(_update, learning_rate)
 
     def init(params: optax.Params) -> ZeroOneAdamState:
-        return ZeroOneAdamState(
+        state = ZeroOneAdamState(
             errors=_step.init_errors(params, _EXCHANGE, axis_name),
             count=jnp.zeros((), jnp.int32),
             phase=Phase.DENSE.array,
@@ -277,6 +297,7 @@ def zero_one_adam(
             variance_interval=Interval(jnp.int32(1), jnp.int32(0)),
             exchange_interval=Interval(jnp.int32(1), jnp.int32(0)),
         )
+        return _step.with_upload(state, params, _EXCHANGE, adam, *schedule)
 
     def update(
         updates: optax.Updates, state: ZeroOneAdamState, params: optax.Params | None = None
@@ -284,15 +305,13 @@ def zero_one_adam(
         _checks.has_params("zero_one_adam", params)
         count = state.count
         rate = _finish.current(learning_rate, count)
-        settings = _Settings(
-            adam, rate, var_freeze_step, var_update_scaler, local_step_scaler, local_step_clipper
-        )
+        settings = _Settings(adam, rate, schedule)
         updates, state = _step.run(
-            _update, settings, state, updates, exchange=_EXCHANGE, axis_name=axis_name
+            step, settings, state, updates, exchange=_EXCHANGE, axis_name=axis_name
         )
         if not _finish.is_zero(weight_decay):
             strength = _finish.current(weight_decay, count)
             updates = _finish.add_decay(updates, params, -rate * strength, weight_decay_mask)
         return _final.mark(_trees.as_updates(updates, params)), state
 
-    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
+    return optax.with_extra_args_support(_contract.transformation(init, update))
