@@ -15,6 +15,7 @@ from demo_optax.sites._site import Site
 from demo_optax.sites._status import SiteStatus, Status, status
 from demo_optax.sites.device.state import SiteState
 from demo_optax.sites.store.backend import open_store
+from demo_optax.sites.store.bucket import Bucket
 from demo_optax.sites.store.errors import NoRunError
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "SiteStatus",
     "amend",
     "open_store",
+    "Bucket",
     "SiteState",
     "NoRunError",
 ]

@@ -18,6 +18,7 @@ import pytest
 
 import demo_optax as dx
 from demo_optax.sites.store import backend, blobs, keys, runtime
+from demo_optax.sites.store import bucket as bucket_module
 from demo_optax.sites.store import store as store_module
 from demo_optax.sites.store.store import Store
 from tests.helpers import assert_close, assert_equal
@@ -133,7 +134,7 @@ def test_a_passing_error_is_waited_out_before_joining(server, monkeypatch):
         lambda: dx.sites.status(bucket(server)),
     )
     assert_equal((weights, status.rounds), (PARAMS, 0))
-    monkeypatch.setattr(store_module, "PASSING_SECONDS", 0.2)
+    monkeypatch.setattr(bucket_module, "PASSING_SECONDS", 0.2)
     server.fault = lambda *_: (503, "SlowDown")
     with pytest.raises(OSError, match="503 Service Unavailable: SlowDown"):
         dx.sites.status(bucket(server))
@@ -156,7 +157,7 @@ def test_a_missing_bucket_is_named(server):
     ids=["everything", "a list", "the heartbeat"],
 )
 def test_a_lasting_error_is_raised_with_the_stores_own_code(fails, failure, server, monkeypatch):
-    monkeypatch.setattr(store_module, "RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(bucket_module, "RENEWAL_SECONDS", 0.2)
     site = dx.sites.join(bucket(server), diloco(), name="a", grace=1)
     with pytest.raises(OSError, match=f"{failure[0]} .*: {failure[1]}"), site:
         params, state = train(site, 2)
@@ -234,7 +235,7 @@ def test_a_payload_in_many_parts_lands_and_is_collected(tmp_path, monkeypatch):
 
 
 def test_a_delete_that_s3_refuses_inside_a_200_is_a_lasting_error(server, monkeypatch):
-    monkeypatch.setattr(store_module, "RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(bucket_module, "RENEWAL_SECONDS", 0.1)
     store = Store(bucket(server), runtime.Runtime())
     store.wait_out_failures()
     codes = ["AccessDenied", "InternalError"]
