@@ -173,6 +173,23 @@ def test_a_cross_entropy_leaves_the_logits_where_they_are():
     assert max(collective.bytes for collective in sent.select(axis="tp").collectives) <= 2 * 2 * 4
 
 
+def test_a_lookup_passes_the_batchs_sharding_on():
+    """Programs such as nanodo constrain no activation, and rely on that."""
+
+    def loss(params, tokens):
+        rows = params["w"][tokens]
+        return rows.sum(), jnp.tanh(rows)
+
+    with jax.set_mesh(mesh := make_mesh(dp=2, fsdp=4)):
+        args = (
+            place(PARAMS, mesh, {"w": (None, "fsdp")}),
+            None,
+            jax.device_put(np.arange(8), ROWS),
+        )
+        (_, rows), _ = dx.worker_grads(loss, mesh, "dp", has_aux=True)(*args)
+    assert rows.sharding.spec == P("dp", "fsdp")
+
+
 def test_an_nnx_embedding_with_an_out_sharding():
     with jax.set_mesh(mesh := make_mesh(True, dp=2, fsdp=2, tp=2)):
         metadata = {"out_sharding": ("tp", "fsdp")}

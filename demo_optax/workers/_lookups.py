@@ -58,6 +58,10 @@ class _Lookup:
         return cls(table, indices, rows, tuple(indexed), tuple(parallel))
 
     @property
+    def shapes(self) -> tuple[Shape, Shape, Shape]:
+        return self.table, self.indices, self.rows
+
+    @property
     def picks_one_of_each_row(self) -> bool:
         """Whether it is `take_along_axis` with one index a row, as in a cross-entropy."""
         if len(self.indexed) != 1 or math.prod(self.indices) != math.prod(self.rows):
@@ -82,7 +86,9 @@ def bind(equation: core.JaxprEqn, operation: Callable[..., jax.Array], inputs: L
     if lookup.picks_one_of_each_row and is_float and name in ("gather", "scatter-add"):
         return _by_comparing(lookup, equation.params, *inputs)
 
-    table_spec, index_spec, row_spec = _specs(lookup)
+    result_type: Any = equation.outvars[0].aval
+    is_typed = bool(result_type.sharding.mesh.explicit_axes)
+    table_spec, index_spec, row_spec = _specs(lookup, is_typed)
 
     def constrain(x: jax.Array, spec: jax.P | None) -> jax.Array:
         return x if spec is None else lax.with_sharding_constraint(x, spec)
@@ -91,28 +97,41 @@ def bind(equation: core.JaxprEqn, operation: Callable[..., jax.Array], inputs: L
     return constrain(result, row_spec if name == "gather" else table_spec)
 
 
-def _specs(lookup: _Lookup) -> tuple[jax.P, jax.P | None, jax.P | None]:
-    """Returns the specs of the table, the indices and the rows. None leaves the choice to XLA."""
-    has_batch = any(in_indices is not None for _, in_indices, _ in lookup.parallel)
-    if not has_batch and math.prod(lookup.table) < math.prod(lookup.rows):
-        # Copying a small table to every device costs less than moving the rows.
-        return jax.P(), None, None
+def _specs(lookup: _Lookup, is_typed: bool) -> list[jax.P | None]:
+    """Returns the specs of the table, the indices and the rows. None leaves the choice to XLA.
+
+    On Auto axes a spec spreads to the neighbouring operations, so there it leaves the batch's
+    dimensions to XLA. Explicit types hold the neighbours in place.
+    """
+    batch = [dims for dims in lookup.parallel if dims[1] is not None]
+    if batch:
+        specs: list[jax.P | None] = []
+        for shape, dims in zip(lookup.shapes, zip(*batch, strict=True), strict=True):
+            entries = (jax.P.UNCONSTRAINED if dim in dims else None for dim in range(len(shape)))
+            specs.append(jax.P(*entries))
+        return specs
+    is_small = math.prod(lookup.table) < math.prod(lookup.rows)
+    if is_small or (lookup.parallel and not is_typed):
+        # Every device gets the whole table, as it gets any other parameter under FSDP.
+        return [jax.P(), None, None]
+    return [*_specs_of_a_split_table(lookup)]
+
+
+def _specs_of_a_split_table(lookup: _Lookup) -> list[jax.P]:
+    """Splits the table's columns over as many axes as divide them, or else its rows over all."""
     mesh = jax.sharding.get_abstract_mesh()
-    shapes = (lookup.table, lookup.indices, lookup.rows)
-    axes: list[list[tuple[str, ...]]] = [[()] * len(shape) for shape in shapes]
+    table: list[tuple[str, ...]] = [()] * len(lookup.table)
+    rows: list[tuple[str, ...]] = [()] * len(lookup.rows)
     for name in mesh.auto_axes:
-        for dims in lookup.parallel:
-            pieces = math.prod(mesh.shape[axis] for axis in (*axes[0][dims[0]], name))
-            if lookup.table[dims[0]] % pieces == 0:
-                for of_array, dim in zip(axes, dims, strict=True):
-                    if dim is not None:
-                        of_array[dim] += (name,)
+        for in_table, _, in_rows in lookup.parallel:
+            axes = (*table[in_table], name)
+            if lookup.table[in_table] % math.prod(mesh.shape[axis] for axis in axes) == 0:
+                table[in_table] = rows[in_rows] = axes
                 break
-    if not any(axes[0]) and lookup.indexed:
+    if not any(table) and lookup.indexed:
         # Each device then looks in its part of the table, and XLA sums what they found.
-        axes[0][lookup.indexed[0]] = tuple(mesh.auto_axes)
-    table, indices, rows = (_shards.spec(tuple(of_array)) for of_array in axes)
-    return table, indices, rows
+        table[lookup.indexed[0]] = tuple(mesh.auto_axes)
+    return [_shards.spec(tuple(table)), jax.P(), _shards.spec(tuple(rows))]
 
 
 def _by_comparing(

@@ -5,8 +5,8 @@ import pytest
 from tests.generated.programs import PASSED, XLAS_FAULT
 from tests.launch import run_together
 
-# Each of these once ended the process, or gave a wrong gradient.
-ONCE_FAILED = [27, 38, 59, 65, 84, 114, 293, 305]
+# Left to XLA, these end the process or get a wrong gradient. So do 9, 18 and 27.
+HARD = [96, 132, 199, 217]
 
 
 def check(seeds, folder):
@@ -18,7 +18,7 @@ def check(seeds, folder):
 
 @pytest.mark.long
 def test_a_few_dozen(tmp_path):
-    assert check([*range(26), 28, 30, 33, 72, 73, 80, *ONCE_FAILED], tmp_path) == 0
+    assert check([*range(32), *HARD], tmp_path) == 0
 
 
 @pytest.mark.sweep
