@@ -70,7 +70,7 @@ def _automatic(model: Any, x: jax.Array, spec: jax.P) -> jax.Array:
     def attention(x: jax.Array, w: Any) -> jax.Array:
         shape = (*x.shape[:2], -1, model.head_size)
         q, k, v = (hint(x @ w[name], heads).reshape(shape) for name in ("query", "key", "value"))
-        q, k = (_llama._rotate(part, positions, model.rope_theta) for part in (q, k))
+        q, k = (_llama._rotate(part, positions, model._frequencies(x)) for part in (q, k))
         return model.attention_fn(q, k, v, None).reshape(*x.shape[:2], -1) @ w["out"]
 
     def mlp(x: jax.Array, w: Any) -> jax.Array:
