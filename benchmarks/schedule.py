@@ -6,7 +6,7 @@ import time
 import jax
 
 import demo_optax as dx
-from benchmarks import measure
+from benchmarks import domino_stock, measure
 from benchmarks.domino_model import VARIANTS, Workload
 from demo_optax import gpus
 
@@ -44,6 +44,28 @@ def overlap(card: str, kind: str) -> list[measure.Row]:
     ]
 
 
+def stock_traffic(library: str, tiles: int | None, *, layers: int = 4, **sizes: int) -> dx.Traffic:
+    """A stock model of Llama-7B's width. With `tiles`, Domino's layers are swapped in."""
+    widths = {"vocabulary": 32000, "width": 4096, "hidden": 11008, "heads": 32, "layers": layers}
+    config = domino_stock.Config(bool(tiles), **widths, dtype="bfloat16", row_tiles=tiles or 1)
+    mesh = gpus.mesh("h100", **sizes)
+    with jax.set_mesh(mesh):
+        return dx.traffic(gpus.compile(*domino_stock.Program(library, config).step(mesh, 8, 1024)))
+
+
+def swapped(library: str, tiles: int | None) -> measure.Row:
+    report = stock_traffic(library, tiles, fsdp=1, tp=8)
+    times = report.estimate(**CARDS["h100"])
+    return {
+        "model": {"nnx": "NNX, unrolled", "linen": "Linen, scanned"}[library],
+        "layers": f"Domino's, {tiles} tiles" if tiles else "Flax's",
+        "GB received": report.received / 1e9,
+        "% hidden": 100 * report.hidden_bytes / report.bytes,
+        "matmuls, ms": 1000 * times.compute,
+        "exposed, ms": 1000 * times.exposed,
+    }
+
+
 def compile_time(layers: int) -> measure.Row:
     jax.clear_caches()
     start = time.process_time()
@@ -58,6 +80,7 @@ def main() -> None:
         parser.error(f"the GPU compiler is absent: install {missing}, as docs/domino.md says")
     tables = {
         "Overlap": [row for card in CARDS for kind in KINDS for row in overlap(card, kind)],
+        "Swapped": [swapped(name, tiles) for name in ("nnx", "linen") for tiles in (None, 2, 4)],
         "Compiling": [compile_time(layers) for layers in (4, 32)],
     }
     measure.record(args.out, tables)

@@ -77,6 +77,32 @@ def test_the_same_checks_fail_without_the_barriers(monkeypatch, request):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("library, fsdp", [("nnx", 1), ("linen", 2)])
+def test_a_swapped_model_hides_more_and_sends_no_more(library, fsdp):
+    stock, swapped = (
+        schedule.stock_traffic(library, tiles, layers=1, fsdp=fsdp, tp=4).select(axis="tp")
+        for tiles in (None, 4)
+    )
+    activations = 8 * 1024 * 4096 * 2 // fsdp
+    assert swapped.bytes == pytest.approx(stock.bytes, rel=0.001)
+    # Two in each pass of a block, one for the look-up and one for the logits' gradient.
+    assert swapped.select(kind="all-reduce").bytes == pytest.approx(6 * activations, rel=0.001)
+    assert swapped.bytes < 6.01 * activations
+    tiles = [c for c in swapped.collectives if c.bytes == activations // 4]
+    assert [c.hidden_by > 0 for c in tiles] == 2 * [True, True, True, False]
+    assert swapped.hidden_bytes > stock.hidden_bytes
+
+
+def test_a_tiled_column_layer_hides_its_whole_backward_all_reduce():
+    def gradients(x, w, y):
+        dot = dx.nn.ColumnParallelDot("tp", row_tiles=2)
+        return jax.vjp(lambda x, w: dot(x, w, (((1,), (0,)), ((), ()))), x, w)[1](y)
+
+    _, *arrays = matmul("column", gpus.mesh(tp=4), backward=True)
+    assert [c.hidden_by > 0 for c in traffic(gradients, *arrays).collectives] == [True, True]
+
+
+@pytest.mark.slow
 def test_xla_hides_the_data_parallel_all_reduce_but_for_its_last_part():
     report = traffic(*classic(layers=4).step(2, gpus.mesh(per_host=4, dp=2, tp=4)))
     assert hidden_share(report, "dp") > 0.7

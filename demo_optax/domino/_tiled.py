@@ -7,24 +7,27 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 
 from demo_optax._base import _axis, _compat
 from demo_optax.domino import _common
 
-Matmul = Callable[[jax.Array, jax.Array], jax.Array]
 Operands = tuple[jax.Array, jax.Array]
 
 
-def _reduce_behind(
-    matmul: Matmul, tiles: Sequence[Operands], axis_name: str
+def reduce_behind(
+    matmuls: Sequence[Partial], all_reduce: Callable[[jax.Array], jax.Array]
 ) -> tuple[list[jax.Array], jax.Array]:
-    """Sums each product while the next is computed. The last comes back unsummed."""
+    """Sums each product while the next is computed. The last comes back unsummed.
+
+    Each matmul is a `Partial`, whose arguments are held back until the one before has ended.
+    """
     sums = []
-    product = matmul(*tiles[0])
-    for operands in tiles[1:]:
-        product, operands = _common.fence((product, operands))
-        sums.append(_common.psum(product, axis_name))
-        product = _common.fence(matmul(*operands), after=sums[-1])
+    product = matmuls[0]()
+    for matmul in matmuls[1:]:
+        product, matmul = _common.fence((product, matmul))
+        sums.append(all_reduce(product))
+        product = _common.fence(matmul(), after=sums[-1])
     return sums, product
 
 
@@ -72,9 +75,14 @@ def row_parallel_matmul(
         jnp.matmul, precision=precision, preferred_element_type=preferred_element_type
     )
     rows, w = _common.vary_together(_rows(x, row_tiles), w, axis_name)
-    tiles = [(r, c) for r in jnp.split(rows, row_tiles) for c in jnp.split(w, column_tiles, axis=1)]
-    sums, last = _reduce_behind(matmul, tiles, axis_name)
-    sums.append(_common.psum(last, axis_name))
+    tiles = [
+        Partial(matmul, row_tile, column_tile)
+        for row_tile in jnp.split(rows, row_tiles)
+        for column_tile in jnp.split(w, column_tiles, axis=1)
+    ]
+    psum = functools.partial(_common.psum, axis_name=axis_name)
+    sums, last = reduce_behind(tiles, psum)
+    sums.append(psum(last))
     grid = [sums[start : start + column_tiles] for start in range(0, len(sums), column_tiles)]
     return jnp.block(grid).reshape(*x.shape[:-1], w.shape[1])
 
@@ -122,10 +130,10 @@ def column_parallel_matmul(
 
     def backward(operands: Operands, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, w = operands
-        tiles = [(tile, w.T) for tile in jnp.split(cotangent, row_tiles)]
+        tiles = [Partial(matmul, tile, w.T) for tile in jnp.split(cotangent, row_tiles)]
         # The gradient of w comes last, and hides the last tile of the gradient of x.
-        tiles.append((_axis.vary(x, axis_name).T, cotangent))
-        sums, w_grad = _reduce_behind(matmul, tiles, axis_name)
+        tiles.append(Partial(matmul, _axis.vary(x, axis_name).T, cotangent))
+        sums, w_grad = reduce_behind(tiles, functools.partial(_common.psum, axis_name=axis_name))
         return jnp.concatenate(sums).astype(x.dtype), w_grad.astype(w.dtype)
 
     product.defvjp(lambda x, w: (matmul(x, w), (x, w)), backward)

@@ -1,19 +1,27 @@
-"""For Flax NNX: each worker's gradient, and tensor-parallel layers. They need the `nn` extra.
+"""For Flax: each worker's gradient, and tensor-parallel layers. They need the `nn` extra.
 
-Create and call the layers under `jax.set_mesh`, with plain `jit`. Their parameters are whole
+Create and call the NNX layers under `jax.set_mesh`, with plain `jit`. Their parameters are whole
 arrays, sharded over `axis_name`, and do not depend on the tile count.
-Unless they take a `dtype`, they compute in their input's.
+Those that replace a Flax layer follow its rules for `dtype`. `MLP`, `Attention` and `Transformer`
+compute in their input's.
 """
 
+from demo_optax.nn._dot_general import ColumnParallelDot, RowParallelDot
 from demo_optax.nn._linear import ColumnParallelLinear, RowParallelLinear
 from demo_optax.nn._llama import Llama, causal_attention
 from demo_optax.nn._transformer import MLP, Attention, Transformer
 from demo_optax.nn._value_and_grad import value_and_grad
+from demo_optax.nn._vocabulary import LinenEmbed, VocabParallelEmbed, vocab_parallel_cross_entropy
 
 __all__ = [
     "value_and_grad",
     "ColumnParallelLinear",
     "RowParallelLinear",
+    "ColumnParallelDot",
+    "RowParallelDot",
+    "VocabParallelEmbed",
+    "LinenEmbed",
+    "vocab_parallel_cross_entropy",
     "MLP",
     "Attention",
     "Transformer",

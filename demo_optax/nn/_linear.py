@@ -1,54 +1,51 @@
-"""Megatron's two linear layers."""
+"""Megatron's two linear layers, as subclasses of `nnx.Linear`."""
 
-import jax
-import jax.numpy as jnp
+from typing import Any
+
 from flax import nnx
-from jax.sharding import PartitionSpec as P
+from jax import lax
 
-from demo_optax import domino
-from demo_optax._base import _checks
 from demo_optax.nn import _sharded
+from demo_optax.nn._dot_general import ColumnParallelDot, RowParallelDot
 
 KERNEL_INIT = nnx.initializers.lecun_normal()
 
 
-class _Linear(nnx.Module):
-    """A kernel and an optional bias, each with its sharding."""
-
-    def __init__(
-        self, kernel: jax.Array, kernel_spec: P, bias_spec: P | None, axis_name: str
-    ) -> None:
-        self.axis_name = axis_name
-        self.kernel = nnx.Param(kernel, out_sharding=tuple(kernel_spec))
-        bias = jnp.zeros(kernel.shape[1], kernel.dtype)
-        self.bias = nnx.data(
-            None if bias_spec is None else nnx.Param(bias, out_sharding=tuple(bias_spec))
-        )
-
-    def _weights(self, x: jax.Array) -> jax.Array:
-        return self.kernel[...].astype(x.dtype)
-
-    def _product(self, x: jax.Array) -> jax.Array:
-        return x @ self._weights(x)
-
-    def _biased(self, y: jax.Array) -> jax.Array:
-        return (
-            y if self.bias is None else y + self.bias[...].astype(y.dtype)[(None,) * (y.ndim - 1)]
-        )
+def _shard_parameters(layer: nnx.Linear, kernel_dim: int, axis_name: str) -> None:
+    """A model that annotates its kernel keeps all its metadata. Any other gets Megatron's."""
+    if _sharded.has_sharding(layer.kernel):
+        _sharded.check_metadata(layer, "kernel", kernel_dim, axis_name)
+        return
+    name = ("in_features", "out_features")[kernel_dim]
+    _sharded.check_divides(name, getattr(layer, name), axis_name)
+    spec = (None, axis_name) if kernel_dim else (axis_name, None)
+    layer.kernel = _sharded.sharded_param(layer.kernel, spec)
+    if layer.bias is not None:
+        layer.bias = _sharded.sharded_param(layer.bias, spec[1:])
 
 
-class ColumnParallelLinear(_Linear):
-    """A linear layer from a replicated input to an output whose features are sharded.
+class ColumnParallelLinear(nnx.Linear):
+    """An `nnx.Linear` whose output features are sharded, such as an MLP's first layer.
+
+    It takes all of that layer's arguments, and has its parameters and initial values. A kernel with
+    no sharding in its metadata is sharded as `(None, axis_name)`.
 
     Args:
         in_features: The size of the input's last axis.
         out_features: The size of the output's last axis, over all devices.
         axis_name: The tensor-parallel mesh axis.
-        row_tiles: As in `domino.column_parallel_matmul`.
-        use_bias: Whether a bias is added.
-        kernel_init: The kernel's initializer.
-        param_dtype: The parameters' dtype.
-        rngs: The source of the initial weights.
+        row_tiles: As in `ColumnParallelDot`.
+        **options: The other arguments of `nnx.Linear`, such as `dtype`, `kernel_init` and `rngs`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, demo_optax as dx
+        >>> from flax import nnx
+        >>> with jax.set_mesh(jax.make_mesh((2,), ("tp",))):
+        ...     up = dx.nn.ColumnParallelLinear(3, 8, axis_name="tp", rngs=nnx.Rngs(0))
+        ...     down = dx.nn.RowParallelLinear(8, 3, axis_name="tp", rngs=nnx.Rngs(1))
+        ...     hidden = up(jnp.ones((4, 3)))
+        ...     print(jax.typeof(hidden), jax.typeof(down(hidden)))
+        float32[4,8@tp] float32[4,3]
     """
 
     def __init__(
@@ -57,35 +54,29 @@ class ColumnParallelLinear(_Linear):
         out_features: int,
         *,
         axis_name: str,
-        row_tiles: int = 2,
-        use_bias: bool = True,
-        kernel_init: nnx.Initializer = KERNEL_INIT,
-        param_dtype: jax.typing.DTypeLike = jnp.float32,
-        rngs: nnx.Rngs,
+        row_tiles: int = 1,
+        **options: Any,
     ) -> None:
-        _sharded.check_divides("out_features", out_features, axis_name)
-        _checks.size("row_tiles", row_tiles)
-        kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
-        super().__init__(kernel, P(None, axis_name), P(axis_name) if use_bias else None, axis_name)
-        self.row_tiles = row_tiles
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return _sharded.run(
-            type(self)._on_device, self, x, axis_name=self.axis_name, split_output=-1
-        )
-
-    def _on_device(self, x: jax.Array) -> jax.Array:
-        y = domino.column_parallel_matmul(
-            x, self._weights(x), axis_name=self.axis_name, row_tiles=self.row_tiles
-        )
-        return self._biased(y)
+        inner = options.pop("dot_general", None) or lax.dot_general
+        dot = ColumnParallelDot(axis_name, row_tiles=row_tiles, dot_general=inner)
+        super().__init__(in_features, out_features, dot_general=dot, **options)
+        _shard_parameters(self, 1, axis_name)
 
 
-class RowParallelLinear(_Linear):
-    """A linear layer from an input whose features are sharded to a replicated output.
+class RowParallelLinear(nnx.Linear):
+    """An `nnx.Linear` whose input features are sharded, such as an MLP's last layer.
 
-    The bias is added once, after the all-reduce. The arguments are those of
-    `ColumnParallelLinear`, with the tiles of `domino.row_parallel_matmul`.
+    It takes all of that layer's arguments, and has its parameters and initial values. A kernel with
+    no sharding in its metadata is sharded as `(axis_name, None)`. The bias is added once, after the
+    all-reduce.
+
+    Args:
+        in_features: The size of the input's last axis, over all devices.
+        out_features: The size of the output's last axis.
+        axis_name: The tensor-parallel mesh axis.
+        row_tiles: As in `RowParallelDot`.
+        column_tiles: As in `RowParallelDot`.
+        **options: The other arguments of `nnx.Linear`, such as `dtype`, `kernel_init` and `rngs`.
     """
 
     def __init__(
@@ -96,30 +87,11 @@ class RowParallelLinear(_Linear):
         axis_name: str,
         row_tiles: int = 2,
         column_tiles: int = 1,
-        use_bias: bool = True,
-        kernel_init: nnx.Initializer = KERNEL_INIT,
-        param_dtype: jax.typing.DTypeLike = jnp.float32,
-        rngs: nnx.Rngs,
+        **options: Any,
     ) -> None:
-        _sharded.check_divides("in_features", in_features, axis_name)
-        _checks.size("row_tiles", row_tiles)
-        _checks.size("column_tiles", column_tiles)
-        kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
-        super().__init__(kernel, P(axis_name, None), P(None) if use_bias else None, axis_name)
-        self.row_tiles = row_tiles
-        self.column_tiles = column_tiles
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return _sharded.run(
-            type(self)._on_device, self, x, axis_name=self.axis_name, split_input=-1
+        inner = options.pop("dot_general", None) or lax.dot_general
+        dot = RowParallelDot(
+            axis_name, row_tiles=row_tiles, column_tiles=column_tiles, dot_general=inner
         )
-
-    def _on_device(self, x: jax.Array) -> jax.Array:
-        y = domino.row_parallel_matmul(
-            x,
-            self._weights(x),
-            axis_name=self.axis_name,
-            row_tiles=self.row_tiles,
-            column_tiles=self.column_tiles,
-        )
-        return self._biased(y)
+        super().__init__(in_features, out_features, dot_general=dot, **options)
+        _shard_parameters(self, 0, axis_name)

@@ -276,6 +276,13 @@ class Llama(nnx.Module):
             split_output=split,
         )
 
+    @staticmethod
+    def _sharded_dim(path: tuple[str, ...]) -> int | None:
+        (name,) = path
+        if name.endswith("_norm"):
+            return None
+        return -2 if name in ("out", "down") else -1
+
     def _weights(self, dtype: jax.typing.DTypeLike) -> dict[str, jax.Array]:
         weights = nnx.to_pure_dict(nnx.state(self))
         return {

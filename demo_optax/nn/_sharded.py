@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from demo_optax._base import _axis, _checks, _trees
 from demo_optax._base._types import PyTree
 from demo_optax._layout import _shards, _specs
+from demo_optax.nn import _whole_arrays
 
 
 def current_mesh(axis_name: str) -> jax.sharding.AbstractMesh:
@@ -24,11 +25,32 @@ def current_mesh(axis_name: str) -> jax.sharding.AbstractMesh:
 def check_divides(name: str, size: int, axis_name: str) -> None:
     """Raises unless the devices of the axis can have equal shares of `size`."""
     _checks.size(name, size)
-    devices = current_mesh(axis_name).shape[axis_name]
-    if size % devices:
+    _whole_arrays.check_divides(name, size, axis_name, current_mesh(axis_name))
+
+
+def sharded_param(
+    param: nnx.Param[jax.Array], spec: tuple[str | None, ...]
+) -> nnx.Param[jax.Array]:
+    """Returns the parameter with this sharding, unless its metadata already has one."""
+    if has_sharding(param):
+        return param
+    return nnx.Param(param[...], **{**param.get_metadata(), "out_sharding": spec})
+
+
+def has_sharding(param: nnx.Param[jax.Array]) -> bool:
+    return bool(param.get_metadata().get("out_sharding"))
+
+
+def check_metadata(layer: nnx.Module, name: str, dim: int, axis_name: str) -> None:
+    """Raises if a matrix's metadata has the axis on the other dimension, so each step moves it."""
+    param = getattr(layer, name)
+    if not isinstance(param.get_metadata("out_sharding"), tuple | P):
+        return
+    spec = nnx.get_partition_spec(param).get_value()
+    if axis_name in _shards.dim_axes(spec, 2)[1 - dim]:
         raise ValueError(
-            f"{name}={size} cannot be split between the {devices} devices of {axis_name!r}. "
-            f"Use a multiple of {devices}."
+            f"The metadata shards {name} as {spec}, but {type(layer).__name__} needs {axis_name!r} "
+            f"on dimension {dim}. Change the metadata, or use the layer that matches it."
         )
 
 
@@ -42,7 +64,7 @@ def check_batch(x: jax.Array, tiles: int) -> None:
 
 def run(
     fn: Callable[..., jax.Array],
-    module: nnx.Module,
+    module: Any,
     x: jax.Array,
     *shared: PyTree,
     axis_name: str,
@@ -51,18 +73,21 @@ def run(
 ) -> jax.Array:
     """`fn(module, x, *shared)` on each device. The splits say which axis is sharded, if any.
 
-    `fn` must be the same function at each call, or each call compiles again.
+    `module._sharded_dim(path)` says the same of each parameter. Any other sharding, such as FSDP's,
+    is left to XLA. `fn` must be the same function at each call, or each call compiles again.
     """
     current_mesh(axis_name)
     graph, state = nnx.split(module)
-    return _run(fn, graph, axis_name, split_input, split_output, state, x, shared)
+    dims = tuple(module._sharded_dim(path) for path, _ in nnx.to_flat_state(state))
+    return _run(fn, graph, axis_name, dims, split_input, split_output, state, x, shared)
 
 
-@functools.partial(jax.jit, static_argnums=range(5))
+@functools.partial(jax.jit, static_argnums=range(6))
 def _run(
     fn: Callable[..., jax.Array],
     graph: nnx.GraphDef[Any],
     axis_name: str,
+    sharded_dims: tuple[int | None, ...],
     split_input: int | None,
     split_output: int | None,
     state: nnx.State[Any, Any],
@@ -71,7 +96,6 @@ def _run(
 ) -> jax.Array:
     """Calls `fn` on each device's part of the module, inside a `shard_map`."""
     mesh = current_mesh(axis_name)
-    specs = jax.tree.leaves(nnx.get_partition_spec(state))
     trivial = [name for name, size in mesh.shape.items() if size == 1]
     trivial = [name for name in trivial if not _axis.is_manual(name)]
 
@@ -80,6 +104,9 @@ def _run(
         if split is not None:
             axes[split] += (axis_name,)
         return _shards.spec(tuple(axes))
+
+    leaves = jax.tree.leaves(state)
+    specs = [spec(dim, ((),) * leaf.ndim) for dim, leaf in zip(sharded_dims, leaves, strict=True)]
 
     def on_device(leaves: list[jax.Array], *inputs: PyTree) -> jax.Array:
         return fn(nnx.merge(graph, _trees.refill(state, leaves)), *inputs)
@@ -102,4 +129,4 @@ def _run(
     batch_axes = _specs.keep(_specs.known_axes(x)[:-1], lambda name: name != axis_name)
     out_spec = spec(split_output, (*batch_axes, ()))
     mapped = _specs.as_auto(on_mesh, mesh, _specs.explicit_axes(mesh), out_spec)
-    return mapped(jax.tree.leaves(state), x, shared)
+    return mapped(leaves, x, shared)

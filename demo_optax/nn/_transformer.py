@@ -33,6 +33,24 @@ def _dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
     return jnp.where(kept, x / (1 - rate), 0)
 
 
+def _linear(layer: type[nnx.Linear], *features: int, rngs: nnx.Rngs, **options: Any) -> Any:
+    """Draws one key from `rngs`. Flax's layer would draw another for a bias that starts at zero."""
+    key, kernel_init = rngs.params(), options.pop("kernel_init")
+    options["kernel_init"] = lambda _, shape, dtype: kernel_init(key, shape, dtype)
+    return layer(*features, rngs=nnx.Rngs(key), **options)
+
+
+def _product(layer: nnx.Linear, x: jax.Array) -> jax.Array:
+    """Multiplies by this device's shard of the kernel, in the input's dtype."""
+    return x @ layer.kernel[...].astype(x.dtype)
+
+
+def _biased(layer: nnx.Linear, y: jax.Array) -> jax.Array:
+    if layer.bias is None:
+        return y
+    return y + jnp.expand_dims(layer.bias[...].astype(y.dtype), range(y.ndim - 1))
+
+
 class _Pipelined(nnx.Module):
     """A module whose sublayers run through `domino.pipeline`, in `tiles` micro-batches."""
 
@@ -45,6 +63,13 @@ class _Pipelined(nnx.Module):
 
     def _sublayers(self) -> list[domino.Sublayer]:
         return [_sublayer(self)]
+
+    @staticmethod
+    def _sharded_dim(path: tuple[str | int, ...]) -> int | None:
+        *_, layer, name = path
+        if layer in ("up", "qkv"):
+            return -1
+        return 0 if name == "kernel" else None
 
     def _run(self, x: jax.Array, mask: jax.Array | None, key: jax.Array | None) -> jax.Array:
         _sharded.check_batch(x, self.tiles)
@@ -68,7 +93,7 @@ def _sublayer(layer: Any, norm: Any = None, number: int = 0) -> domino.Sublayer:
         return _Batch(x, batch.mask, _fold(batch.keys, 2 * number))
 
     def after(batch: _Batch, y: jax.Array) -> _Batch:
-        y = _dropout(layer.out._biased(y), layer.dropout_rate, _fold(batch.keys, 2 * number + 1))
+        y = _dropout(_biased(layer.out, y), layer.dropout_rate, _fold(batch.keys, 2 * number + 1))
         return batch._replace(x=y if norm is None else batch.x + y)
 
     return domino.Sublayer(before, layer._local, after)
@@ -137,11 +162,11 @@ class MLP(_Pipelined):
         linear: Any = {"use_bias": use_bias, "kernel_init": kernel_init, "param_dtype": param_dtype}
         linear |= {"axis_name": axis_name, "rngs": rngs}
         self.activation = activation
-        self.up = ColumnParallelLinear(features, hidden_features, **linear)
-        self.out = RowParallelLinear(hidden_features, features, **linear)
+        self.up = _linear(ColumnParallelLinear, features, hidden_features, **linear)
+        self.out = _linear(RowParallelLinear, hidden_features, features, **linear)
 
     def _local(self, batch: _Batch) -> jax.Array:
-        return self.out._product(self.activation(self.up._biased(self.up._product(batch.x))))
+        return _product(self.out, self.activation(_biased(self.up, _product(self.up, batch.x))))
 
     def __call__(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         return self._run(x, None, key)
@@ -185,12 +210,12 @@ class Attention(_Pipelined):
         self.num_heads = num_heads
         self.head_size = features // num_heads
         self.is_causal = is_causal
-        self.qkv = ColumnParallelLinear(features, 3 * features, **linear)
-        self.out = RowParallelLinear(features, features, **linear)
+        self.qkv = _linear(ColumnParallelLinear, features, 3 * features, **linear)
+        self.out = _linear(RowParallelLinear, features, features, **linear)
 
     def _local(self, batch: _Batch) -> jax.Array:
         examples, tokens, _ = batch.x.shape
-        qkv = self.qkv._biased(self.qkv._product(batch.x))
+        qkv = _biased(self.qkv, _product(self.qkv, batch.x))
         q, k, v = jnp.unstack(qkv.reshape(examples, tokens, -1, 3, self.head_size), axis=3)
         heads = lax.axis_index(self.axis_name) * q.shape[2] + jnp.arange(q.shape[2], dtype="int32")
         wide = jnp.promote_types(q.dtype, jnp.float32)
@@ -212,7 +237,7 @@ class Attention(_Pipelined):
 
         weights = jax.vmap(drop, (1, 0), 1)(shares.astype(v.dtype), heads)
         mixed = jnp.einsum("bhqk,bkhd->bqhd", weights, v)
-        return self.out._product(mixed.reshape(examples, tokens, -1))
+        return _product(self.out, mixed.reshape(examples, tokens, -1))
 
     def __call__(
         self, x: jax.Array, *, mask: jax.Array | None = None, key: jax.Array | None = None
