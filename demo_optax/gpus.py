@@ -213,7 +213,7 @@ def compile(
     compiled = getattr(compiled, "compiled", compiled)  # as `nnx.jit` wraps it
     shardings = jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
     # A CPU's schedule and memory would pass for the GPU's.
-    if any(device.platform == "cpu" for x in shardings[:1] for device in x.device_set):
+    if any(device.platform == "cpu" for x in shardings for device in x.device_set):
         raise ValueError(
             "The step was compiled for the CPU, since none of its arguments lies on a GPU. Make "
             "them with gpus.on_mesh(arguments, gpus.mesh(...), specs)."

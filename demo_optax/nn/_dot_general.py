@@ -142,13 +142,13 @@ class ColumnParallelDot(_ParallelDot):
 
     Give it to Linen's `Dense` or `DenseGeneral`, to `nnx.LinearGeneral`, or to either attention
     layer as `qkv_dot_general`. It sends nothing forwards. Backwards, the gradient of the input is
-    all-reduced while that of the kernel is computed. With no mesh it is the plain product.
+    all-reduced. With no mesh it is the plain product.
 
     Args:
         axis_name: The tensor-parallel mesh axis.
-        row_tiles: Into how many tiles that all-reduce is cut, at most. Keep it at 1 for layers that
-            share an input, such as query, key and value: XLA then sends one sum for all of them.
-            With more, `jax.jvp` does not work.
+        row_tiles: Into how many tiles that all-reduce is cut, at most. With 1, XLA schedules it and
+            sends one for all layers that share an input, such as query, key and value. With more,
+            it runs behind the backward matmuls, each layer sends its own, and `jax.jvp` fails.
         kernel_dim: The kernel's sharded dimension. By default it is the first output dimension,
             which in attention is that of the heads.
         dot_general: What computes the products, such as a quantized matmul.

@@ -66,10 +66,9 @@ class _Pipelined(nnx.Module):
 
     @staticmethod
     def _sharded_dim(path: tuple[str | int, ...]) -> int | None:
-        *_, layer, name = path
-        if layer in ("up", "qkv"):
-            return -1
-        return 0 if name == "kernel" else None
+        if path[-2:] == ("out", "kernel"):
+            return 0
+        return -1 if path[-2:-1] in (("up",), ("qkv",)) else None
 
     def _run(self, x: jax.Array, mask: jax.Array | None, key: jax.Array | None) -> jax.Array:
         _sharded.check_batch(x, self.tiles)

@@ -49,9 +49,7 @@ def _look_up(
         ids, is_valid = _wrapped(ids, len(table))
         starts = jnp.arange(0, len(table), len(table) // mesh.shape[axis_name], dtype=ids.dtype)
         local_ids = jax.vmap(lambda start: ids - start)(starts)
-        # Features that stayed sharded for FSDP would pass that layout on to the activations.
-        table = shard(table, 0, axis_name, gather_others=True)
-        vectors = all_reduce(on_device(table, local_ids))
+        vectors = all_reduce(on_device(shard(table, 0, axis_name), local_ids))
         return jnp.where(is_valid[..., None], vectors, jnp.nan)
 
     axes = (*_whole_arrays.other_axes(ids, axis_name), ())

@@ -1,8 +1,8 @@
 """Tensor parallelism written on whole arrays, for layers inside a model that XLA partitions.
 
-A `shard_map` would need every axis's layout, which Auto axes hide while tracing. Here the devices
-of the tensor-parallel axis become a dimension of the array, a sum over that dimension becomes the
-all-reduce, and XLA keeps the model's sharding on all other axes.
+The devices of the tensor-parallel axis become a dimension of the array, and a sum over that
+dimension becomes the all-reduce. XLA keeps the model's sharding on all other axes, and can turn the
+sum into a reduce-scatter, which a `psum` inside a `shard_map` would rule out.
 """
 
 from collections.abc import Callable

@@ -88,6 +88,16 @@ def test_the_loss_of_large_bfloat16_logits_with_a_mask(where, explicit):
     assert_close(ours[1], gradient, 0.01)
 
 
+@both_kinds_of_mesh
+def test_a_look_up_moves_no_part_of_a_table_under_fsdp(explicit):
+    with jax.set_mesh(make_mesh(explicit, fsdp=2, tp=4)):
+        metadata = {"out_sharding": ("tp", "fsdp")}
+        embed = Embed(VOCABULARY, FEATURES, embedding_metadata=metadata, rngs=nnx.Rngs(0))
+        step = jax.jit(jax.grad(lambda embed, tokens: jnp.sin(embed(tokens)).sum()))
+        report = dx.traffic(step.lower(embed, jax.device_put(TOKENS, P("fsdp"))).compile())
+    assert 0 < report.bytes < embed.embedding.nbytes / 8
+
+
 def test_out_sharding_is_followed():
     with jax.set_mesh(make_mesh(explicit=True, tp=4)):
         embed = Embed(VOCABULARY, FEATURES, rngs=nnx.Rngs(0))
