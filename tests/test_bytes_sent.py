@@ -158,6 +158,8 @@ def test_bytes_that_the_counts_do_not_determine_are_left_out():
     for tx in (DENSE, optax.MultiSteps(ADAM, 2).gradient_transformation(), zero_one):
         assert "bytes/sent" not in dx.metrics(Loop(tx, make_mesh(dp=2)).start(PARAMS)[1])
     assert "bytes/sent" not in dx.metrics(dx.demo(0.1).init(PARAMS))
+    flat = Loop(optax.flatten(RUNS["dense_mean"][0]), make_mesh(dp=2, fsdp=2), SPECS)
+    assert "bytes/sent" not in dx.metrics(flat.start(PARAMS)[1])
     with pytest.raises(ValueError, match="cannot tell how many of 9 steps.*static_args"):
         dx.plan(zero_one, PARAMS, "dp", steps=9)
 

@@ -19,7 +19,8 @@ from demo_optax.exchange.protocol import Exchange, Payload, Round
 def _upload(exchange: Exchange, layout: Layout) -> int:
     """The bytes of one worker's payloads, from a trace of every move."""
     sender = next(cls for cls in type(exchange).__mro__ if "send" in vars(cls))
-    if "payload_bytes" in vars(sender):
+    # Ours may know their size. The name is no part of the protocol, so others are always traced.
+    if sender.__module__.startswith("demo_optax.") and "payload_bytes" in vars(sender):
         return _counts.devices(layout) * vars(sender)["payload_bytes"](exchange, layout)
 
     def payloads() -> list[Payload]:

@@ -96,7 +96,8 @@ def accumulate(
         params: optax.Params | None = None,
         **extra: object,
     ) -> tuple[optax.Updates, AccumulateState]:
-        total = jax.tree.map(lambda x, g: x + jnp.asarray(g, _sum_dtype(g)), state.total, updates)
+        widened = jax.tree.map(lambda leaf: jnp.asarray(leaf, _sum_dtype(leaf)), updates)
+        total = optax.tree.add(state.total, widened)
         calls = state.mini_step + 1
         due = calls >= every_k
 
