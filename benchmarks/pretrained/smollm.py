@@ -23,7 +23,7 @@ from benchmarks import measure
 from benchmarks.quality.optimizers import AXIS, CLIP
 from benchmarks.scaling import workload
 from demo_optax.trainer import machine, run
-from demo_optax.trainer.data import mixture, prepare
+from demo_optax.trainer.data import cache, mixture, prepare
 from demo_optax.trainer.data.tokenizer import Tokenizer
 from demo_optax.trainer.model import architecture, hub, network, weights
 
@@ -43,7 +43,9 @@ class Workload:
         self.model = architecture.read(files["config.json"])
         self.shapes = network.sharded_shapes(self.model, mesh)
         self.new, self.old = (
-            prepare.in_the_cache([str(path)], Tokenizer(files), None, args.context, args.cache)
+            cache.corpus(
+                prepare.Inputs.of([str(path)], Tokenizer(files), None, args.context), args.cache
+            )
             for path in (args.new, args.old)
         )
         dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"

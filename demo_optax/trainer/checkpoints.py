@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 import demo_optax as dx
-from demo_optax.trainer import machine
+from demo_optax.trainer import machine, upgrade
 from demo_optax.trainer.config import SiteConfig
 from demo_optax.trainer.data.mixture import Position
 from demo_optax.trainer.data.shards import log
@@ -38,7 +38,7 @@ class SiteFolder:
 
     def __init__(self, site: SiteConfig, run_id: int, record_format: int) -> None:
         own = epath.Path(site.out or ".") / f"site-{urllib.parse.quote(site.name or '', safe='')}"
-        self.path = own if record_format == 1 else own / f"run-{run_id}"
+        self.path = own / upgrade.run_folder(record_format, run_id)
         self._run_id = run_id
         self._saver: ocp.CheckpointManager | None = None
 

@@ -15,10 +15,12 @@ import tyro
 
 import demo_optax as dx
 from demo_optax.trainer import config as configs
-from demo_optax.trainer import display, errors, local_sites, loop, machine
+from demo_optax.trainer import display, errors, local_sites, loop, machine, upgrade
 from demo_optax.trainer import run as runs
 from demo_optax.trainer.config import PrepareConfig, TrainConfig
 from demo_optax.trainer.data import prepare as preparing
+from demo_optax.trainer.data import preview, template
+from demo_optax.trainer.data.printable import printable
 from demo_optax.trainer.data.tokenizer import Tokenizer
 from demo_optax.trainer.display import Terminal
 from demo_optax.trainer.model import architecture, hub, weights
@@ -91,27 +93,47 @@ def prepare(config: PrepareConfig, terminal: Terminal) -> None:
     configs.check_numbers(config)
     if not config.data:
         raise ValueError("--data needs files or folders.")
-    files = hub.small_files(config.model)
+    if config.out is None and not config.show:
+        raise ValueError("Give --out to write the tokens, or --show to print some.")
+    files = hub.with_chat_template(hub.small_files(config.model), config.chat_template)
     tokenizer = Tokenizer(files)
     tokenizer.check_size(architecture.read(files["config.json"]).vocabulary)
-    corpus = preparing.for_all_sites(
-        config.data, tokenizer, config.column, config.context, config.out
-    )
+    prepared = upgrade.open_corpus(config.data[0], config.context)
+    if prepared and (config.show or config.data[1:]):
+        raise ValueError(
+            f"{config.data[0]} is prepared already. To copy it, give only it and --out."
+        )
+    if config.show:
+        inputs = preparing.Inputs.of(config.data, tokenizer, config.column, config.context)
+        for line in preview.examples(inputs, config.show):
+            terminal.say(line)
+    if config.out is None:
+        return
+    if prepared:
+        corpus = preparing.copy(prepared, config.out, config.context)
+    else:
+        corpus = preparing.for_all_sites(
+            config.data, tokenizer, config.column, config.context, config.out
+        )
+    flags = ["--data", config.out]
+    if corpus.index.chat_context:
+        flags += ["--context", str(corpus.index.chat_context)]
+        flags += ["--chat-template", config.chat_template] if config.chat_template else []
     terminal.say(
         f"Wrote {corpus.tokens:,} tokens to train on, and {corpus.index.held_out.tokens:,} to "
-        f"hold out. Next: demo-optax train --data {shlex.quote(config.out)} ..."
+        f"hold out. Next: demo-optax train {printable(shlex.join(flags))} ..."
     )
 
 
 def export(config: ExportConfig, terminal: Terminal) -> None:
-    out = config.out
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ValueError(f"{out} is in the way. Give a new or an empty folder.")
+    out = configs.local_folder(config.out, "An export")
+    weights.check_is_free(out)
     files = runs.in_store(config.store).files
+    files = files | {"generation_config.json": template.generation_config(files)}
     # One card may be too small for the whole model, and the cards may be training.
     jax.config.update("jax_platforms", "cpu")
     weights.write(out.resolve(), dx.sites.load(config.store, step=config.step), files, config.dtype)
-    terminal.say(f"Wrote {out}, which transformers' from_pretrained loads.")
+    terminal.say(f"Wrote {printable(out)}, which transformers' from_pretrained loads.")
 
 
 def main(command: str, flags: list[str]) -> None:
@@ -127,6 +149,6 @@ def main(command: str, flags: list[str]) -> None:
         else:
             export(config, terminal)
     except errors.EXPECTED as error:
-        sys.exit(f"error: {errors.in_words(error)}")
+        sys.exit(printable(f"error: {errors.in_words(error)}", keep="\n"))
     finally:
         terminal.close()

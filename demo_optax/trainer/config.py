@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import re
 import sysconfig
 import tomllib
 import typing
@@ -65,6 +66,7 @@ class RunConfig:
 
     Attributes:
         model: A name on the Hugging Face hub, or a folder.
+        chat_template: A Jinja file, or a model whose template to take. By default --model's own.
         from_scratch: Takes only the model's configuration and tokenizer.
         steps: The run's length.
         learning_rate: The peak rate. By default 0.012/√width, or from scratch 0.08/√width.
@@ -79,6 +81,7 @@ class RunConfig:
     """
 
     model: str | None = None
+    chat_template: str | None = None
     from_scratch: bool = False
     steps: int | None = None
     learning_rate: float | None = None
@@ -167,15 +170,19 @@ class PrepareConfig:
 
     Attributes:
         model: The one whose tokenizer it takes: a name on the Hugging Face hub, or a folder.
-        data: Files and folders.
+        data: Files and folders, or one prepared corpus to check and copy.
         out: A new folder or prefix of a bucket.
+        show: Prints that many examples, with the tokens that have a loss marked.
+        chat_template: A Jinja file, or a model whose template to take. By default --model's own.
         column: The field with the text or the chat. By default `messages` or `text`.
-        context: The tokens of the rows that chats are packed into. Text suits any.
+        context: The tokens of the rows that chats are packed into. Give the run's.
     """
 
     model: str
     data: tuple[str, ...]
-    out: str
+    out: str | None = None
+    show: int = 0
+    chat_template: str | None = None
     column: str | None = None
     context: int = 2048
 
@@ -186,8 +193,8 @@ def flag(name: str) -> str:
 
 def from_toml(path: Path) -> TrainConfig:
     try:
-        given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+        given = tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"--config {path} cannot be read as TOML: {error}.") from None
     groups = TrainConfig().groups.values()
     kinds = {k: v for group in groups for k, v in typing.get_type_hints(type(group)).items()}
@@ -235,9 +242,29 @@ def completed(config: TrainConfig) -> TrainConfig:
             raise ValueError(f"{flag(name)} is empty, as from a variable that is not set.")
     if not config.plan.plan and site.store and not site.name:
         raise ValueError("A site of the run in --store needs its own --name.")
+    config = _with_usable_folders(config)
     if not config.plan.plan and not site.store:
         config = _as_a_trial(config)
     return config.with_defaults(out="runs/pretrained", micro_batch=2, save_every=1000)
+
+
+def local_folder(path: str | Path, name: str) -> Path:
+    """Expands a `~`, which no shell has done in a config file, and refuses a bucket's URL."""
+    # pathlib leaves one of a URL's two slashes.
+    if re.match(r"\w\w+:/", str(path)):
+        raise ValueError(
+            f"{name} must be a folder, and {path} is a URL. Give a local or shared one."
+        )
+    return Path(path).expanduser()
+
+
+def _with_usable_folders(config: TrainConfig) -> TrainConfig:
+    site = config.site
+    config = config.with_flags(cache=local_folder(site.cache, "--cache"))
+    # Orbax writes to no other kind of bucket.
+    if site.out is None or site.out.startswith("gs://"):
+        return config
+    return config.with_flags(out=str(local_folder(site.out, "--out, unless it is on gs://,")))
 
 
 def _as_a_trial(config: TrainConfig) -> TrainConfig:

@@ -51,7 +51,7 @@ def train(config: TrainConfig, display: Display) -> bool:
         plan = planning.for_a_site(config, run, own.inner or notes.inner)
         for line in plan.in_words():
             log.info("%s", line)
-        mixture, shared = sources.open_mixture(own, run)
+        mixture, shared = sources.open_mixture(own, run, notes.position)
         _check_the_hosts_agree(config, plan, mixture)
         for source, share in zip(mixture.sources, mixture.token_shares(), strict=True):
             tokens = source.corpus.rows * run.record.context

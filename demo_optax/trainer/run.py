@@ -11,11 +11,12 @@ import optax
 from msgspec import Meta
 
 import demo_optax as dx
+from demo_optax.trainer import upgrade
 from demo_optax.trainer.config import RunConfig, TrainConfig, flag
 from demo_optax.trainer.model import architecture, hub, small
 
 RECORD = "training.json"
-FORMAT = 2
+FORMAT = 3
 DEFAULTS = {"context": 2048, "held_out": 64, "top_k": 168}
 FOR_PRETRAINED_WEIGHTS = {"embedding_gain": 0.2, "weight_decay": 0.0}
 _PRETRAINED_RATE_AT_WIDTH_1 = 0.012
@@ -42,7 +43,6 @@ class Record(msgspec.Struct, frozen=True):
 
     Attributes:
         shared: The sources that the run shares.
-        data: In format 1, a checksum of all rows.
     """
 
     learning_rate: float
@@ -55,10 +55,9 @@ class Record(msgspec.Struct, frozen=True):
     top_k: Positive
     steps: int | None = None
     keep_every: int | None = None
-    format: int = 1
+    format: int = FORMAT
     from_scratch: bool = False
     shared: list[SharedSource] = []
-    data: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +122,8 @@ def in_store(store: str) -> Run:
             "export its weights with python -m demo_optax.sites export."
         )
     try:
-        record = msgspec.json.decode(files.pop(RECORD), type=Record)
+        stored = msgspec.json.decode(files.pop(RECORD), type=dict)
+        record = msgspec.convert(upgrade.record_fields(stored), Record)
     except msgspec.DecodeError:
         record = None
     if record is None or record.format > FORMAT:
@@ -133,8 +133,7 @@ def in_store(store: str) -> Run:
 
 def _given(flags: RunConfig) -> dict[str, Any]:
     given = {name: x for name, x in vars(flags).items() if x is not None and x is not False}
-    given.pop("model", None)
-    return given
+    return {name: x for name, x in given.items() if name not in ("model", "chat_template")}
 
 
 def _refuse_other(flags: RunConfig, run: Run) -> None:
@@ -146,6 +145,8 @@ def _refuse_other(flags: RunConfig, run: Run) -> None:
             run.files[name]
         ):
             raise ValueError(f"The {name} of --model is not that of the run in {run.store}. {fix}")
+    if flags.chat_template and hub.chat_template(flags.chat_template) != hub.template_in(run.files):
+        raise ValueError(f"--chat-template is not that of the run in {run.store}. {fix}")
     for name, ours in _given(flags).items():
         if ours != (theirs := getattr(run.record, name)):
             raise ValueError(
@@ -161,6 +162,7 @@ def _steps_in_a_round(flags: RunConfig) -> int:
 
 def _new(flags: RunConfig) -> Run:
     files = hub.small_files(flags.model) if flags.model else small.files()
+    files = hub.with_chat_template(files, flags.chat_template)
     model = architecture.read(files["config.json"])
     values: dict[str, Any] = DEFAULTS | {"every": _steps_in_a_round(flags)} | _given(flags)
     if flags.from_scratch:
@@ -169,7 +171,7 @@ def _new(flags: RunConfig) -> Run:
         values = {"embedding_gain": 1.0, "weight_decay": min(decay, _MOST_WEIGHT_DECAY)} | values
     values.setdefault("learning_rate", _PRETRAINED_RATE_AT_WIDTH_1 / math.sqrt(model.width))
     values = FOR_PRETRAINED_WEIGHTS | {"overlap": math.ceil(values["every"] / 4)} | values
-    record = Record(format=FORMAT, **values)
+    record = Record(**values)
     if record.overlap > record.every:
         raise ValueError(f"--overlap must be from 0 to --every, which is {record.every}.")
     if record.context > model.longest_context:

@@ -18,7 +18,8 @@ import numpy as np
 import optax
 
 import demo_optax as dx
-from demo_optax.trainer.data import prepare, writing
+from demo_optax.trainer import upgrade
+from demo_optax.trainer.data import writing
 from tests.helpers import Loop, at, make_mesh, random_tree, save
 from tests.launch import ROOT
 from tests.release import states
@@ -84,9 +85,8 @@ TEMPLATE = (
 )
 
 
-def rows_of(folder):
-    """The tokens, document numbers and loss masks of all rows of a prepared corpus."""
-    corpus = prepare.open_corpus(str(folder), CONTEXT)
+def rows_of(corpus):
+    """The tokens, document numbers and loss masks of all rows of a corpus."""
     parts = {
         "training": [corpus.row(i) for i in range(corpus.rows)],
         "held_out": [corpus.held_out_row(i) for i in corpus.held_out_places(1000)],
@@ -98,7 +98,8 @@ def rows_of(folder):
     }
 
 
-def keep_data(folder, scratch):
+def data_files(scratch):
+    """A model with a template, and the file that each corpus was made from."""
     model = shutil.copytree(MODEL, scratch / "model")
     (model / "chat_template.jinja").write_text(TEMPLATE)
 
@@ -107,13 +108,23 @@ def keep_data(folder, scratch):
         return {"messages": [{"role": role, "content": content} for role, content in turns]}
 
     contents = {"text": texts("word"), "chats": as_lines(map(chat, range(100)))}
-    for name in CORPORA:
-        data = saved(scratch, f"{name}.jsonl", contents[name])
+    return model, {name: saved(scratch, f"{name}.jsonl", contents[name]) for name in CORPORA}
+
+
+def small_shards():
+    """So that the rows come from several."""
+    return mock.patch.multiple(writing, SHARD_TOKENS=800, MOST_HELD_OUT_TOKENS=200)
+
+
+def keep_data(folder, scratch):
+    model, files = data_files(scratch)
+    for name, data in files.items():
         flags = ["--model", model, "--data", data, "--context", CONTEXT, "--out", folder / name]
-        # Small shards, so that the rows come from several.
-        with mock.patch.multiple(writing, SHARD_TOKENS=800, MOST_HELD_OUT_TOKENS=200):
+        with small_shards():
             command("prepare", *flags)
-        np.savez(folder / f"{name}.npz", **rows_of(folder / name))
+        np.savez(
+            folder / f"{name}.npz", **rows_of(upgrade.open_corpus(str(folder / name), CONTEXT))
+        )
 
 
 TRAINER_STOP = 10

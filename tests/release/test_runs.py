@@ -4,17 +4,20 @@ import functools
 import shutil
 
 import chex
+import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
 import demo_optax as dx
 from demo_optax.optimizers.local_demo import _settings
-from demo_optax.trainer import run
+from demo_optax.trainer import config, run, upgrade
+from demo_optax.trainer.data import sources
 from tests.helpers import assert_equal, at, restore_on_host
 from tests.launch import ROOT
 from tests.release import runs
 from tests.sites.helpers import PARAMS
+from tests.trainer.helpers import MODEL, command
 
 RELEASES = ROOT / "tests/data/releases"
 RELEASE_0_2 = RELEASES / "f1968cc"
@@ -79,7 +82,35 @@ def test_a_site_names_the_migration_that_an_old_state_needs(tmp_path):
 def test_prepared_data_gives_the_same_tokens_and_loss_masks(archive, name, tmp_path):
     shutil.unpack_archive(archive, tmp_path)
     kept = dict(np.load(tmp_path / f"{name}.npz"))
-    chex.assert_trees_all_equal(runs.rows_of(tmp_path / name), kept)
+    corpus = upgrade.open_corpus(str(tmp_path / name), runs.CONTEXT)
+    chex.assert_trees_all_equal(runs.rows_of(corpus), kept)
+
+    flags = ["--model", MODEL, "--data", tmp_path / name, "--context", runs.CONTEXT]
+    command("prepare", *flags, "--out", tmp_path / "copy")
+    copy = upgrade.open_corpus(str(tmp_path / "copy"), runs.CONTEXT, {corpus.digest})
+    assert copy.digest == corpus.digest and copy.index.largest_token > 0
+    chex.assert_trees_all_equal(runs.rows_of(copy), kept)
+
+    (shard,) = (tmp_path / name).glob("tokens-00000*")
+    shard.write_bytes(shard.read_bytes()[:-200] + bytes(200))
+    with pytest.raises(ValueError, match=f"{shard.name} is damaged"):
+        runs.rows_of(corpus)
+
+
+@pytest.mark.parametrize("name", runs.CORPORA)
+def test_a_run_of_534fd55_gets_the_tokens_that_it_began_with_from_its_files(name, tmp_path):
+    shutil.unpack_archive(RELEASES / "534fd55/data.zip", tmp_path)
+    digest = upgrade.open_corpus(str(tmp_path / name), runs.CONTEXT).digest
+    model, files = runs.data_files(tmp_path)
+    flags = {"model": str(model), "context": runs.CONTEXT, "cache": tmp_path / "empty cache"}
+    given = config.TrainConfig().with_flags(data=(str(files[name]),), **flags)
+    new = run.find(given)
+    shared = [run.SharedSource(digest, None, 1.0)]
+    record = msgspec.structs.replace(new.record, format=2, shared=shared)
+    with runs.small_shards():
+        mixture, _ = sources.open_mixture(given.site, run.Run(new.files, record, "store", 1))
+    kept = dict(np.load(tmp_path / f"{name}.npz"))
+    chex.assert_trees_all_equal(runs.rows_of(mixture.shared[0].corpus), kept)
 
 
 @pytest.mark.long

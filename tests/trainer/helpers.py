@@ -1,5 +1,6 @@
 """Tiny data, and the command in this process."""
 
+import fnmatch
 import json
 import logging
 from unittest import mock
@@ -9,7 +10,7 @@ import numpy as np
 
 from demo_optax import __main__ as program
 from demo_optax.trainer import machine
-from demo_optax.trainer.data import prepare
+from demo_optax.trainer.data import cache, prepare
 from demo_optax.trainer.data.tokenizer import Tokenizer
 from demo_optax.trainer.model import hub
 from tests.pretrained.record_families import FOLDER
@@ -46,15 +47,21 @@ def texts(word, count=60):
 
 
 def corpus_of(path, column=None, tokenizer=TOKENIZER, context=15):
-    return prepare.in_the_cache([str(path)], tokenizer, column, context, path.parent / "cache")
+    inputs = prepare.Inputs.of([str(path)], tokenizer, column, context)
+    return cache.corpus(inputs, path.parent / "cache")
 
 
 def stored(corpus, pattern):
-    """The arrays of a corpus in a folder, as NumPy reads them."""
-    return [np.load(path) for path in sorted(prepare.Path(corpus.address).glob(pattern))]
+    """The tokens of each shard whose name matches, the held-out one first."""
+    numbered = [(None, corpus.index.held_out), *enumerate(corpus.index.shards)]
+    return [
+        corpus.values(shard, number, 0, shard.tokens)[:, 0]
+        for number, shard in numbered
+        if fnmatch.fnmatch(shard.stem(number), pattern)
+    ]
 
 
-def documents(corpus, pattern="*.npy"):
+def documents(corpus, pattern="*"):
     tokens = np.concatenate(stored(corpus, pattern))
     ends = np.flatnonzero(tokens == corpus.index.end_token)
     return sorted(x.tolist() for x in np.split(tokens, ends + 1) if len(x))

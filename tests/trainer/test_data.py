@@ -7,6 +7,9 @@ import io
 import json
 import logging
 import lzma
+import os
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -17,10 +20,10 @@ import pyarrow.parquet
 import pytest
 import tokenizers
 
-from demo_optax.trainer.data import folders, prepare, writing
+from demo_optax.trainer.data import files, folders, prepare, records, writing
 from demo_optax.trainer.data import tokenizer as tokenizing
 from demo_optax.trainer.data.tokenizer import Tokenizer
-from tests.launch import ROOT
+from tests.launch import ROOT, environment
 from tests.trainer.helpers import (
     FILES,
     TOKENIZER,
@@ -45,7 +48,8 @@ def delimited(delimiter):
     return text.getvalue().encode("utf-8-sig")
 
 
-def test_the_tokens_are_those_of_transformers_in_any_format(tmp_path):
+def test_the_tokens_are_those_of_transformers_in_any_format(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_CHARACTERS_AT_ONCE", 7)  # So that parts end in every place.
     table = pyarrow.Table.from_pylist(RECORDS)
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=5)
     pyarrow.feather.write_feather(table, tmp_path / "a.arrow")
@@ -68,6 +72,13 @@ def test_the_tokens_are_those_of_transformers_in_any_format(tmp_path):
         "a.json": json.dumps(RECORDS, indent=1, ensure_ascii=False).encode("utf-8-sig"),
         "strings.json": json.dumps(TEXTS).encode(),
         "a.csv": delimited(","),
+        "semicolons.csv": b"\r\n" + delimited(";")[3:].replace(b"id;text", b"ID; Text", 1) + b";\n",
+        "excel.csv": delimited("\t").decode("utf-8-sig").encode("utf-16"),
+        "utf-16.jsonl": LINES.decode().encode("utf-16"),
+        "pretty.json": "\n".join(json.dumps(x, indent=1) for x in RECORDS).encode(),
+        "odd.json": json.dumps([x | {"id": 2**64, "score": np.nan} for x in RECORDS]).encode(),
+        "no chat.jsonl": as_lines(x | {"messages": []} for x in RECORDS),
+        os.fsdecode(b"caf\xe9 \x1b[2J.jsonl.gz"): gzip.compress(LINES),
         "a.tsv.gz": gzip.compress(delimited("\t")),
     }
     paths = [tmp_path / name for name in ("a.parquet", "a.arrow", "on disk", "folder [1]")]
@@ -77,6 +88,86 @@ def test_the_tokens_are_those_of_transformers_in_any_format(tmp_path):
     assert len({corpus.digest for corpus in corpora}) == 1
     assert documents(corpora[0]) == sorted([*TOKENIZER.auto(x).input_ids, 0] for x in TEXTS)
     assert stored(corpora[0], "tokens-*")[0].dtype == np.uint16
+
+
+SENTENCES = ['"Hello, he said.', "plain; 'Tis the dogs'", 'It ends."', "C:\\ a|b"]
+
+
+@pytest.mark.parametrize(
+    "sentences, quoting",
+    [
+        (SENTENCES * 10, csv.QUOTE_NONE),
+        (["plain text"] * 9000 + SENTENCES, csv.QUOTE_NONE),
+        ([*SENTENCES, '"Why?" she asked.'] * 8, csv.QUOTE_NONE),
+        ([*SENTENCES, '"Why?" she asked.'] * 8, csv.QUOTE_MINIMAL),
+        (SENTENCES * 10, csv.QUOTE_ALL),
+        (["if x {\n\treturn\n}"] * 9, csv.QUOTE_MINIMAL),
+    ],
+    ids=range(6),
+)
+def test_a_tsv_has_one_document_in_each_row_however_it_quotes(sentences, quoting, tmp_path):
+    pytest.importorskip("clevercsv")
+    quote = None if quoting == csv.QUOTE_NONE else '"'
+    writer = csv.writer(text := io.StringIO(), delimiter="\t", quoting=quoting, quotechar=quote)
+    writer.writerows([("id", "text", "lang"), *((i, x, "eng") for i, x in enumerate(sentences))])
+    path = saved(tmp_path, "a.tsv", text.getvalue().encode())
+    assert ["".join(x.parts) for x in records.read(path, None)] == sentences
+
+
+@pytest.mark.parametrize("text", ["a; b", "'Tis the dogs'", "a|b\tc", "# a"])
+def test_a_csvs_text_is_not_taken_for_its_dialect(text, tmp_path):
+    for header, row in {"text": text, "text,id": f"{text},1"}.items():
+        path = saved(tmp_path, "a.csv", (header + f"\n{row}" * 9).encode())
+        assert ["".join(x.parts) for x in records.read(path, None)] == [text] * 9
+
+
+def test_a_files_name_reaches_the_terminal_as_text(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    folder = tmp_path / "data"
+    saved(folder, os.fsdecode(b"caf\xe9\n\x1b[2J.jsonl"), b"{")
+    with pytest.raises(ValueError, match=r"caf\\udce9\\n\\x1b\[2J.jsonl, line 1, is not JSON"):
+        corpus_of(folder)
+    assert caplog.messages[0].endswith(r"caf\udce9\n\x1b[2J.jsonl.")
+
+
+READ_UNDER_A_CAP = """
+import pathlib, resource, sys
+from demo_optax.trainer.data import records
+used = int(pathlib.Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**30,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+    try:
+        list(records.read(path, None))
+    except ValueError as error:
+        print(error)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads its own size from /proc.")
+def test_a_record_that_is_too_long_or_too_deep_is_refused_under_a_cap_on_memory(tmp_path):
+    def three_gigabytes(start, repeated):
+        return gzip.compress(start) + gzip.compress(repeated * (2**24 // len(repeated))) * 190
+
+    too_long = {
+        "line.jsonl.gz": three_gigabytes(b'{"text": "', b"a"),
+        "item.json.gz": three_gigabytes(b'[{"text": "', b"a"),
+        "line.csv.gz": three_gigabytes(b"text\n", b"a"),
+        "field.csv.gz": three_gigabytes(b'text,id\n"', b"a," * 99 + b"\n"),
+    }
+    too_deep = {
+        "deep.json": b"[" * 100_000 + b"]" * 100_000,
+        "deep.jsonl": b'{"text": "a", "b": ' + b"[" * 64 + b"]" * 64 + b"}",
+        "inner.jsonl": as_lines([{"messages": "[" * 100_000}]),
+    }
+    for name, content in (too_long | too_deep).items():
+        saved(tmp_path, name, content)
+    words = [sys.executable, "-c", READ_UNDER_A_CAP, tmp_path]
+    printed = subprocess.check_output(words, env=environment(), text=True).splitlines()
+    for name, line in zip(sorted(too_long | too_deep), printed, strict=True):
+        limit = "over 64 deep" if name in too_deep else "over 33,554,432 characters"
+        assert f"{name}, line" in line and limit in line
 
 
 def sentencepiece_like():
@@ -94,9 +185,9 @@ def sentencepiece_like():
         "<s> $A", special_tokens=[("<s>", 1)]
     )
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
-    files = {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(config)}
-    files["config.json"] = '{"model_type": "llama"}'
-    return Tokenizer({name: text.encode() for name, text in files.items()})
+    given = {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(config)}
+    given["config.json"] = '{"model_type": "llama"}'
+    return Tokenizer({name: text.encode() for name, text in given.items()})
 
 
 @pytest.mark.parametrize("make", [lambda: Tokenizer(FILES), sentencepiece_like])
@@ -122,8 +213,9 @@ def test_text_stays_text_and_ends_with_the_end_of_a_text_and_not_of_a_turn(tmp_p
 
 def test_only_a_data_sets_training_split_is_read_and_the_rest_is_named(tmp_path):
     read = ["data/train-00000.parquet", "linked/b.txt", "notes.md", "train/test_of_time.txt"]
+    read = sorted([*read, "València.jsonl", "Valéry.jsonl", "devět.jsonl", "__2023/a.jsonl"])
     others = ["data/test-00000.parquet", "validation/a.jsonl", "wiki.valid.txt", "LICENSE.txt"]
-    others += ["README.md", "dataset_info.json", "script.py"]
+    others += ["README.md", "dataset_info.json", "script.py", ".hidden.jsonl"]
     (tmp_path / "elsewhere").mkdir()
     (folder := tmp_path / "test set").mkdir()
     (folder / "linked").symlink_to(tmp_path / "elsewhere")
@@ -145,7 +237,7 @@ def test_whole_documents_are_held_out_with_all_their_copies(tmp_path):
     assert corpus.index.is_split_by_document and len(held_out) > 5
     assert not any(x in training for x in held_out) and len(training) + 2 * len(held_out) == 400
     alone = corpus_of(saved(tmp_path, "book.txt", LICENCE.encode()))
-    end, start = stored(alone, "*.npy")
+    end, start = stored(alone, "*")
     assert not alone.index.is_split_by_document and len(end) == (len(start) + len(end)) // 20
     assert [*start, *end] == [*TOKENIZER.auto(LICENCE).input_ids, 0]
 
@@ -181,11 +273,11 @@ def test_it_goes_on_after_its_last_whole_shard(tmp_path, monkeypatch):
     upload = writing.ShardFile.upload
     numbers = []
 
-    def upload_or_stop(self, store, number):
+    def upload_or_stop(self, bucket, number, block_tokens):
         numbers.append(number)
         if len(numbers) % 4 == 0:
             raise KeyboardInterrupt
-        return upload(self, store, number)
+        return upload(self, bucket, number, block_tokens)
 
     monkeypatch.setattr(writing.ShardFile, "upload", upload_or_stop)
     resumed = None
@@ -229,7 +321,7 @@ def test_it_is_read_once_and_a_damaged_cache_is_made_again(tmp_path, monkeypatch
         with pytest.raises(ValueError, match=f"{shard.name} has 200 bytes"):
             before.row(row)
     assert corpus_of(path).row(0).tokens.any() and "are damaged" in caplog.text
-    monkeypatch.setattr(prepare.records, "read", None)
+    monkeypatch.setattr(records, "read", None)
     assert corpus_of(path).digest == before.digest
 
 
@@ -237,20 +329,28 @@ def test_it_is_read_once_and_a_damaged_cache_is_made_again(tmp_path, monkeypatch
     "name, content, message",
     [
         ("a.jsonl", LINES + b'{"text": "cut', "a.jsonl, line 41, is not JSON"),
-        ("a.json", json.dumps(RECORDS).encode()[:-9], "a.json is not JSON after item 39"),
-        ("a.json", json.dumps({"data": RECORDS}, indent=1).encode(), "one array of objects"),
+        ("a.json", json.dumps(RECORDS).encode()[:-9], "a.json, line 1, is not JSON"),
+        ("a.json", json.dumps({"data": RECORDS}, indent=1).encode(), "line 1, has no field 'text'"),
+        (
+            "a.jsonl",
+            b'{"ask": "a b", "say": "c d e"}',
+            "name those fields 'prompt' and 'completion'",
+        ),
+        ("a.json", b'[{"text": "a"}\n{"text": "b"}]', "line 2, is not JSON.*after item 1"),
         ("a.jsonl", b'\n{"id": "7654321", "x": {"body": "a b"}}', "line 2, has no field.*'x.body'"),
         ("a.jsonl", b'{"text": ["a"]}', "must be text, or a chat"),
-        ("a.jsonl", b'{"messages": [{"from": "gpt"}]}', 'with a "role" and a "content"'),
-        ("a.csv", delimited(";"), "line 2, cannot be read.*with ',' between"),
+        ("a.jsonl", b'{"messages": [{"from": "gpt"}]}', 'assistant with no "content"'),
+        ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3, cannot be read: it has 3 fields"),
+        ("a.csv", b"text,text\na,b\n", "names a column twice"),
         ("a.csv", b'text\n"open', "cannot be read.*must be quoted"),
         ("a.txt", b"a\n" * 70_000 + "ż".encode("cp1250"), "a.txt, line 70,001, is not UTF-8"),
-        ("a.txt", "text".encode("utf-16"), "line 1, is not UTF-8"),
+        ("a.txt", b"text\n\0", "line 2, has a NUL"),
+        ("a.txt", "text".encode("utf-16")[:-1], "a.txt cannot be read"),
         ("a.jsonl.gz", gzip.compress(LINES)[:-30], "a.jsonl.gz cannot be read"),
         ("a.parquet", LINES, "a.parquet cannot be read"),
         ("a.txt", b"", "a.txt holds no text"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_bad_data_is_named(name, content, message, tmp_path):
     with pytest.raises(ValueError, match=message):

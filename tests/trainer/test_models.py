@@ -129,6 +129,19 @@ def test_a_written_folder_has_the_tensors_that_were_read(family, tmp_path):
     assert len({x.stat().st_mode for x in (tmp_path / "out").iterdir()}) == 1
 
 
+def test_an_export_names_no_code_and_fills_an_empty_folder_in_place(tmp_path):
+    files = hub.small_files(str(FOLDER / "phi3"))
+    for name in ("config.json", "tokenizer_config.json"):
+        files[name] = json.dumps(json.loads(files[name]) | {"auto_map": {"A": "b.C"}}).encode()
+    (out := tmp_path / "mount point").mkdir()
+    (out / "lost+found").mkdir()
+    inode = out.stat().st_ino
+    weights.write(out, read(FOLDER / "phi3")[1], files, "float32")
+    assert not any(b"auto_map" in x for x in hub.small_files(str(out)).values())
+    assert out.stat().st_ino == inode and not list(out.glob(".*"))
+    assert_equal(read(out)[1], read(FOLDER / "phi3")[1])
+
+
 def test_older_and_newer_spellings_of_the_rotary_positions_agree():
     given = json.loads((FOLDER / "llama/config.json").read_text())
     rope = dict(given["rope_parameters"])

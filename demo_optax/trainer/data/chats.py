@@ -1,87 +1,133 @@
-"""A chat's tokens under the model's own template, and which of them are the assistant's."""
+"""A chat's tokens. Those with a loss are exactly what the model should say when it is served."""
 
+import collections
 import functools
+import json
 import re
 from typing import Any
 
 import numpy as np
+import tokenizers
 
-from demo_optax.trainer.data.records import Chat
+from demo_optax.trainer.data.chat_formats import Chat
+from demo_optax.trainer.data.shards import BEGINS_A_DOCUMENT, HAS_NO_LOSS
+from demo_optax.trainer.data.template import Template, Turn
 from demo_optax.trainer.data.tokenizer import Tokenizer
+from demo_optax.trainer.data.writing import Document
 
-_MARK = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_PROBE = "Probe"
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every message all the fields that any has."""
-    if isinstance(value, dict):
-        return {
-            key: _without_nulls(x) for key, x in value.items() if x is not None or key == "content"
-        }
-    return [_without_nulls(x) for x in value] if isinstance(value, list) else value
+# Inside a control token's name, it keeps that name from being matched. The tokenizer drops it.
+_BREAK = "\u2e3f"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ChatEncoder:
-    """A template may mark the assistant's part. Otherwise it is what a turn adds to its prompt."""
+    """Each answer follows the very prompt that a server would render for it.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    Answers share a sequence while each prompt continues the one before. Where a template rewrites
+    earlier turns, as Qwen3's drops their reasoning, another sequence begins.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
         self._tokenizer = tokenizer
+        self._context = context
+        self._template = Template(tokenizer)
 
-    def encode(self, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens, and whether each is the assistant's."""
-        auto = self._tokenizer.auto
-        if not auto.chat_template:
-            raise ValueError(
-                f"{chat.place}, is a chat, and the model has no chat template. Give its Instruct "
-                "version as --model, or put a chat_template.jinja into its folder."
+    def encode(self, chat: Chat, passed_over: collections.Counter[str]) -> Document | None:
+        """Returns the chat's sequences end to end, and counts each answer that it leaves out."""
+        given, chat = chat, Chat._make([*self._as_text(chat[:3], chat.place), chat.place])
+        backend = self._backend if chat == given else self._backend_that_drops_breaks
+        too_long = f"answers that do not fit into --context {self._context} with their prompts"
+        sequences: list[tuple[list[int], list[int]]] = []
+        first_new = 0
+        has_a_question = is_full = False
+        for number, message in enumerate(chat.messages):
+            if message.role != "assistant":
+                has_a_question = has_a_question or bool(message.content.strip())
+                continue
+            if not has_a_question or is_full:
+                passed_over[too_long if is_full else "answers with no question"] += 1
+                continue
+            turn = self._template.turn(
+                chat._replace(messages=chat.messages[: number + 1]), first_new
             )
-        chat = chat._replace(messages=_without_nulls(chat.messages))
-        if _MARK.search(auto.get_chat_template(tools=chat.tools)):
-            found = self._apply(chat, return_dict=True, return_assistant_tokens_mask=True)
-            is_assistants = np.array(found["assistant_masks"], bool)
-        else:
-            whole = self._apply(chat, tokenize=False)
-            found = auto(whole, add_special_tokens=False, return_offsets_mapping=True)
-            starts, ends = np.reshape(found["offset_mapping"], (-1, 2)).T
-            is_assistants = np.zeros(len(starts), bool)
-            for turn, message in enumerate(chat.messages):
-                if message["role"] == "assistant":
-                    start, end = self._span(chat, turn, whole)
-                    is_assistants |= (ends > start) & (starts < end)
-        return np.array(found["input_ids"], self._tokenizer.dtype), is_assistants
+            first_new = number + 1
+            prompt, answer = self._tokens(turn, backend)
+            is_full = len(prompt) >= self._context
+            if not message.is_wanted:
+                passed_over["answers that are marked as not to be learnt"] += 1
+            elif not (message.content.strip() or message.calls):
+                passed_over["answers that are empty"] += 1
+            elif len(prompt) + len(answer) > self._context:
+                passed_over[too_long] += 1
+            else:
+                flags = [BEGINS_A_DOCUMENT | HAS_NO_LOSS]
+                if sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]:
+                    _, flags = sequences.pop()
+                flags += [HAS_NO_LOSS] * (len(prompt) - len(flags)) + [0] * len(answer)
+                sequences.append((prompt + answer, flags))
+        if not any(message.role == "assistant" for message in chat.messages):
+            passed_over["records with no message from the assistant"] += 1
+        if not sequences:
+            return None
+        tokens, all_flags = map(np.concatenate, zip(*sequences, strict=True))
+        return Document(tokens.astype(self._tokenizer.dtype), all_flags.astype(np.uint8))
 
-    def _apply(self, chat: Chat, turns: int | None = None, **options: Any) -> Any:
-        try:
-            apply = self._tokenizer.auto.apply_chat_template
-            return apply(chat.messages[:turns], tools=chat.tools, **options)
-        except Exception as error:  # A template may raise anything.
-            raise ValueError(
-                f"{chat.place}, is a chat that the model's template refuses ({error}). Mend or "
-                "remove it."
-            ) from None
+    def _tokens(self, turn: Turn, backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+        def ids(text: str) -> list[int]:
+            # What lies beyond this cannot fit, and a tokenizer takes 100 bytes a character.
+            most = (self._context + 1) * self._longest_token
+            return backend.encode(text[:most], add_special_tokens=False).ids
 
-    def _span(self, chat: Chat, turn: int, whole: str) -> tuple[int, int]:
-        """The characters of one of the assistant's turns."""
-        prompt = turn and self._apply(chat, turn, tokenize=False, add_generation_prompt=True)
-        if prompt and whole.startswith(prompt):
-            with_it = self._apply(chat, turn + 1, tokenize=False)
-            if whole.startswith(with_it) and len(with_it) > len(prompt):
-                return len(prompt), len(with_it)
-            # Some templates write a turn differently once it is no longer the last.
-            if self._end_of_a_turn and (end := whole.find(self._end_of_a_turn, len(prompt))) >= 0:
-                return len(prompt), end + len(self._end_of_a_turn)
-        raise ValueError(
-            f"{chat.place}, is a chat in which the model's template does not show the assistant's "
-            f"part: what it writes before message {turn + 1} is not that message's prompt. Put "
-            "{% generation %} and {% endgeneration %} around that part in chat_template.jinja."
-        )
+        prompt = ids(turn.prompt)
+        whole = ids(turn.prompt + turn.answer)
+        if whole[: len(prompt)] == prompt:
+            return prompt, whole[len(prompt) :]
+        # A token would span the two, and a served prompt is tokenised alone. After a control
+        # token, no tokenizer takes the answer for the start of a text.
+        return prompt, ids(self._tokenizer.end_text + turn.answer)[1:]
+
+    def _as_text(self, value: Any, place: str) -> Any:
+        """Breaks each control token's name in any text of a chat."""
+        if isinstance(value, str):
+            if not value.isascii() and _SURROGATE.search(value):
+                raise ValueError(f"{place}, has half of a surrogate pair. Mend or remove it.")
+            return self._control_tokens.sub(rf"\g<0>{_BREAK}", value)
+        if isinstance(value, dict):
+            return {self._as_text(k, place): self._as_text(x, place) for k, x in value.items()}
+        if isinstance(value, list | tuple):
+            make = getattr(value, "_make", type(value))
+            return make(self._as_text(x, place) for x in value)
+        return value
 
     @functools.cached_property
-    def _end_of_a_turn(self) -> str:
-        """The special token that follows an answer, with the white space after it."""
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
-        after = self._apply(Chat(turns, None, "A trial"), tokenize=False).partition(_PROBE)[2]
-        names = "|".join(map(re.escape, self._tokenizer.auto.get_added_vocab()))
-        found = re.match(rf"\s*((?:{names})\s*)", after)
-        return found[1] if found else ""
+    def _control_names(self) -> set[str]:
+        added = self._tokenizer.for_text.get_added_tokens_decoder().values()
+        return {x.content for x in added if x.special} | set(self._template.ends_of_an_answer)
+
+    @functools.cached_property
+    def _control_tokens(self) -> re.Pattern[str]:
+        """Matches the first character of each one's name."""
+        rests = collections.defaultdict(list)
+        for name in sorted(self._control_names):
+            rests[re.escape(name[0])].append(re.escape(name[1:]))
+        return re.compile("|".join(f"{k}(?={'|'.join(x)})" for k, x in rests.items()) or "(?!)")
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
+
+    @functools.cached_property
+    def _backend(self) -> tokenizers.Tokenizer:
+        """Unlike the one for text, it reads the control tokens that a template writes."""
+        return tokenizers.Tokenizer.from_str(self._tokenizer.for_text.to_str())
+
+    @functools.cached_property
+    def _backend_that_drops_breaks(self) -> tokenizers.Tokenizer:
+        """Control tokens are matched before a text is normalised, which is when the breaks go."""
+        stored = json.loads(self._backend.to_str())
+        drop = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        steps = [drop, stored["normalizer"]] if stored["normalizer"] else [drop]
+        stored["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in stored["added_tokens"]:
+            token["normalized"] &= token["content"] not in self._control_names
+        return tokenizers.Tokenizer.from_str(json.dumps(stored))

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from demo_optax.trainer.data import records
+from demo_optax.trainer.data import files as data_files
+from demo_optax.trainer.data.printable import printable
 
 _OTHER_SPLITS = {"test", "tests", "validation", "valid", "val", "dev", "eval"}
 _ABOUT_THE_DATA = re.compile(
@@ -16,6 +17,7 @@ _ABOUT_THE_DATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state|metadata|croissant)\.json|cache-\w+\.arrow",
     re.IGNORECASE,
 )
+_LITTER = ("__MACOSX", "__pycache__")
 _MOST_NAMED = 3
 
 
@@ -27,46 +29,62 @@ class Listing(NamedTuple):
 
     def in_words(self) -> list[str]:
         size = sum(path.stat().st_size for path in self.files)
-        lines = [f"Reading {size / 1e6:,.1f} MB: {_some(self.files)}."]
-        return lines + [f"Passed over, {why}: {_some(x)}." for why, x in self.passed_over.items()]
+        lines = [f"Reading {size / 1e6:,.1f} MB: {some(self.files)}."]
+        return lines + [f"Passed over, {why}: {some(x)}." for why, x in self.passed_over.items()]
 
 
-def _some(paths: Sequence[Path]) -> str:
+def some(paths: Sequence[Path | str]) -> str:
+    """Names the first few, and counts the rest."""
     more = len(paths) - _MOST_NAMED
-    return ", ".join(map(str, paths[:_MOST_NAMED])) + (f", and {more:,} more" if more > 0 else "")
+    return ", ".join(map(printable, paths[:_MOST_NAMED])) + (
+        f", and {more:,} more" if more > 0 else ""
+    )
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Follows links, and enters no folder twice."""
+    """Follows links, and enters no folder twice. It yields a hidden folder, and stays out of it."""
 
     def fail(error: OSError) -> None:
-        raise ValueError(f"{error.filename} cannot be listed ({error.strerror}). Mend or move it.")
+        raise ValueError(
+            f"{printable(error.filename)} cannot be listed ({error.strerror}). Mend or move it."
+        )
 
     entered = {folder.resolve()}
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         for name in sorted(folders):
             target = Path(parent, name).resolve()
-            if name.startswith((".", "__")) or target in entered:
+            if _is_hidden(name):
                 folders.remove(name)
-            entered.add(target)
+                yield Path(parent, name)
+            elif target in entered:
+                folders.remove(name)
+            else:
+                entered.add(target)
         folders.sort()
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
+        yield from (Path(parent, name) for name in names)
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall("[a-z]+", name.lower()))
+    """Any character beyond ASCII is part of a word, so that València does not hold "val"."""
+    return set(re.findall("[a-z\x80-\U0010ffff]+", name.lower()))
 
 
 def _why_not(path: Path, name: str, has_splits: bool) -> str | None:
     """`name` is its path below the folder."""
+    if _is_hidden(path.name):
+        return "as hidden"
     if not path.is_file():
         return "as links that lead to no file"
     if _ABOUT_THE_DATA.fullmatch(path.name):
         return "as they only describe the data"
-    if not records.has_a_known_ending(path):
+    if not data_files.has_a_known_ending(path):
         return "for their endings (a file that you name yourself is read as text)"
     # A lone text may have such a word in its title.
-    may_be_a_split = has_splits or not records.is_plain_text(path)
+    may_be_a_split = has_splits or not data_files.is_plain_text(path)
     if may_be_a_split and _words(name) & _OTHER_SPLITS and "train" not in _words(name):
         return "as test or validation data"
     return None
@@ -78,7 +96,7 @@ def listing(paths: Sequence[Path]) -> Listing:
     passed_over: dict[str, list[Path]] = collections.defaultdict(list)
     for path in paths:
         if not path.exists():
-            raise ValueError(f"{path} does not exist. Give files or folders of data.")
+            raise ValueError(f"{printable(path)} does not exist. Give files or folders of data.")
         if not path.is_dir():
             files.append(path)
             continue
@@ -86,7 +104,9 @@ def listing(paths: Sequence[Path]) -> Listing:
         names = {
             unicodedata.normalize("NFC", x.relative_to(path).as_posix()): x for x in _walk(path)
         }
-        has_splits = any("train" in _words(name) for name in names)
+        has_splits = any(
+            "train" in _words(name) for name, x in names.items() if not _is_hidden(x.name)
+        )
         files_before = len(files)
         for name in sorted(names):
             why = _why_not(names[name], name, has_splits)
@@ -94,7 +114,7 @@ def listing(paths: Sequence[Path]) -> Listing:
         if len(files) == files_before:
             reasons = " ".join(Listing([], passed_over).in_words()[1:])
             raise ValueError(
-                f"{path} has no training data. Files in a folder must end in "
-                f"{', '.join(records.ENDINGS)}. {reasons}".strip()
+                f"{printable(path)} has no training data. Files in a folder must end in "
+                f"{', '.join(data_files.ENDINGS)}. {reasons}".strip()
             )
     return Listing(files, dict(passed_over))

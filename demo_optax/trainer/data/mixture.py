@@ -8,6 +8,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol, Self
@@ -33,6 +34,7 @@ class RowReader(Protocol):
     def row(self, number: int) -> Rows[np.ndarray]: ...
     def held_out_places(self, most: int) -> list[int]: ...
     def held_out_row(self, number: int) -> Rows[np.ndarray]: ...
+    def wait_out_failures(self) -> None: ...
     def close(self) -> None: ...
 
 
@@ -45,6 +47,7 @@ class Source:
         weight: In proportion to its share of the tokens that have a loss.
         density: The share of its rows' tokens that have one.
         seed: That of its order.
+        vocabulary: The rows of the model's embedding, which no token may exceed.
     """
 
     label: str
@@ -52,6 +55,7 @@ class Source:
     weight: float
     density: float = 1.0
     seed: int = 1
+    vocabulary: float = math.inf
 
     @functools.cached_property
     def _order(self) -> grain.MapDataset:
@@ -59,7 +63,34 @@ class Source:
 
     def row(self, drawn: int) -> Rows[np.ndarray]:
         """The one after that many. Each epoch has all rows, in an order of its own."""
-        return self.corpus.row(self._order[drawn])
+        return self._checked(self.corpus.row(self._order[drawn]))
+
+    def _checked(self, row: Rows[np.ndarray]) -> Rows[np.ndarray]:
+        self.check_token(int(row.tokens.max()))
+        return row
+
+    def check_token(self, token: int) -> None:
+        if token >= self.vocabulary:
+            raise ValueError(
+                f"{self.label} has the token {token:,}, and the model's embedding has only "
+                f"{self.vocabulary:,} rows. Resize it, or give the model's own tokenizer."
+            )
+
+    @functools.cached_property
+    def _held_out(self) -> dict[int, list[Rows[np.ndarray]]]:
+        return {}
+
+    def held_out_rows(self, most: int) -> list[Rows[np.ndarray]]:
+        """Returns that many held-out rows at most, which it reads only once."""
+        if most not in self._held_out:
+            with concurrent.futures.ThreadPoolExecutor(_READS_AT_ONCE) as threads:
+                try:
+                    rows = threads.map(self.corpus.held_out_row, self.corpus.held_out_places(most))
+                    self._held_out[most] = list(map(self._checked, rows))
+                except BaseException:
+                    self.corpus.close()  # Or Ctrl-C would wait for the other reads.
+                    raise
+        return self._held_out[most]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +177,8 @@ class Loader:
         places = self._sharding.addressable_devices_indices_map((1, at_once)).values()
         self._own_columns = sorted({i for x in places if x for i in range(at_once)[x[1]]})
         self._steps: collections.deque[_Step] = collections.deque()
+        for source in mixture.sources:
+            source.corpus.wait_out_failures()
         self._threads = concurrent.futures.ThreadPoolExecutor(_READS_AT_ONCE)
 
     def __enter__(self) -> Self:
@@ -199,8 +232,7 @@ class Loader:
 
     def held_out(self, source: Source, most: int) -> list[Rows[jax.Array]]:
         """One micro-batch each. The last is filled with rows that have no loss."""
-        corpus = source.corpus
-        rows = list(self._threads.map(corpus.held_out_row, corpus.held_out_places(most)))
+        rows = list(source.held_out_rows(most))
         rows += [jax.tree.map(np.zeros_like, x) for x in rows[:1]] * (-len(rows) % self._at_once)
         starts = range(0, len(rows), self._at_once)
         return [self._placed([rows[start + i] for i in self._own_columns]) for start in starts]

@@ -1,73 +1,98 @@
-"""Tokenising files into a corpus: once for all sites, or into this site's cache."""
+"""Tokenising files into a corpus, in a folder or a bucket."""
 
 import collections
 import concurrent.futures
+import dataclasses
+import functools
 import hashlib
 import itertools
 import os
-import shutil
+import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
-import msgspec
 import numpy as np
-from obstore.store import ObjectStore
 
-import demo_optax.sites
+from demo_optax.sites import Bucket
 from demo_optax.trainer.data import chats, folders, records, shards, writing
+from demo_optax.trainer.data.chat_formats import Chat
+from demo_optax.trainer.data.printable import printable
 from demo_optax.trainer.data.shards import Corpus, log
 from demo_optax.trainer.data.tokenizer import Piece, Tokenizer
 
 UNFINISHED = "unfinished.npz"
+_OUR_FILES = ("tokens-", "held-out-", UNFINISHED)
+_LONGEST_STATE = 2**30
 # A tokenizer holds about a hundred bytes for each character that it works on.
 _CHARACTERS_A_CORE = 2**18
 _MOST_CORES = 64
 _SECONDS_A_REPORT = 10.0
 
 
-class Inputs(NamedTuple):
-    """All that a corpus depends on."""
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """All that a corpus depends on. `paths` are the files and folders that the user named."""
 
-    listing: folders.Listing
+    paths: Sequence[Path]
+    files: Sequence[Path]
     tokenizer: Tokenizer
     column: str | None
     context: int
 
-    def digest(self) -> str:
-        stats = [(x.resolve(), x.stat()) for x in self.listing.files]
-        stamps = [(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats]
+    @classmethod
+    def of(
+        cls, names: Sequence[str], tokenizer: Tokenizer, column: str | None, context: int
+    ) -> "Inputs":
+        """Finds the files, and logs which it reads and which it passes over."""
+        paths = [Path(name).expanduser() for name in names]
+        listing = folders.listing(paths)
+        for line in listing.in_words():
+            log.info("%s", line)
+        return cls(paths, listing.files, tokenizer, column, context)
+
+    def stamps(self) -> list[tuple[str, int, int]]:
+        """Returns each file's path, size and time of change."""
+        stats = [(path.resolve(), path.stat()) for path in self.files]
+        return [(str(path), found.st_size, found.st_mtime_ns) for path, found in stats]
+
+    def digest(self, rules: object = shards.FORMAT) -> str:
         files = {name: hashlib.sha256(x).hexdigest() for name, x in self.tokenizer.files.items()}
-        facts = (shards.FORMAT, stamps, sorted(files.items()), self.column, self.context)
+        facts = (rules, self.stamps(), sorted(files.items()), self.column, self.context)
         return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+    def documents(self, path: Path) -> Iterator[records.Text | Chat | None]:
+        return records.read(path, self.column)
+
+    @functools.cached_property
+    def _chat_encoder(self) -> chats.ChatEncoder:
+        return chats.ChatEncoder(self.tokenizer, self.context)
+
+    def encode_chat(
+        self, chat: Chat, passed_over: collections.Counter[str]
+    ) -> writing.Document | None:
+        return self._chat_encoder.encode(chat, passed_over)
 
 
 class _Item(NamedTuple):
-    """A piece of a text or a chat, which is that file's piece of that number."""
+    """A piece of a text, a chat or an empty record, which is that file's item of that number."""
 
     file: int
     number: int
-    content: Piece | records.Chat
+    content: Piece | Chat | None
 
 
-def _items(inputs: Inputs, done: writing.Progress, empty: collections.Counter) -> Iterator[_Item]:
-    def contents(path: Path) -> Iterator[Piece | records.Chat]:
-        for document in records.read(path, inputs.column):
-            if document is None:
-                empty["with no text"] += 1
-            elif isinstance(document, records.Text):
+def _items(inputs: Inputs, first_file: int, items_done: int) -> Iterator[_Item]:
+    def contents(path: Path) -> Iterator[Piece | Chat | None]:
+        for document in inputs.documents(path):
+            if isinstance(document, records.Text):
                 yield from inputs.tokenizer.pieces(document.parts)
-            elif any(message["role"] == "assistant" for message in document.messages):
-                yield document
             else:
-                empty["with no message from the assistant"] += 1
+                yield document
 
-    first_file = done.file
-    pieces_done = done.pieces
-    for file, path in itertools.islice(enumerate(inputs.listing.files), first_file, None):
-        skipped = pieces_done if file == first_file else 0
+    for file, path in itertools.islice(enumerate(inputs.files), first_file, None):
+        skipped = items_done if file == first_file else 0
         for number, content in itertools.islice(enumerate(contents(path)), skipped, None):
             yield _Item(file, number, content)
 
@@ -103,112 +128,101 @@ def _encoded(
                 yield item, next(tokens) if isinstance(item.content, Piece) else None
 
 
-def _write(inputs: Inputs, store: ObjectStore, address: str) -> None:
+def _check_is_empty(bucket: Bucket) -> None:
+    """What an earlier call has left does not count."""
+    names = bucket.listing("")
+    if shards.INDEX in names:
+        raise ValueError(
+            f"{printable(bucket.label)} holds a finished corpus. Train on it, or give another "
+            "--out."
+        )
+    if others := [x for x in names if not x.startswith((*_OUR_FILES, "."))]:
+        raise ValueError(
+            f"{printable(bucket.label)} holds {others[0]!r}. Give a new or an empty --out."
+        )
+
+
+def publish(bucket: Bucket, index: shards.Index, context: int) -> Corpus:
+    """Writes the index, unless another call was first, and deletes the files that it lacks."""
+    data = index.encode()
+    bucket.put(shards.INDEX, data, "create")
+    winner = shards.read_index(bucket) or b""
+    kept = shards.decode_index(bucket, winner).names()
+    for name in bucket.listing(""):
+        if name.startswith(_OUR_FILES) and name not in kept:
+            bucket.delete(name)
+    if winner != data:
+        raise ValueError(
+            f"Another prepare has written other data to {printable(bucket.label)} meanwhile. Give "
+            "another --out."
+        )
+    return Corpus(bucket, index, data, context)
+
+
+def write(inputs: Inputs, bucket: Bucket) -> Corpus:
     """Goes on after the last whole shard, if an earlier call was cut off."""
+    _check_is_empty(bucket)
     tokenizer = inputs.tokenizer
     end_token = tokenizer.end_token
-    log.info("Each document is followed by %s.", tokenizer.for_text.id_to_token(end_token))
+    log.info("Each document is followed by %s.", tokenizer.end_text)
     writer = writing.CorpusWriter(
-        store, inputs.digest(), tokenizer.dtype, end_token, inputs.context
+        bucket, inputs.digest(), tokenizer.dtype, end_token, inputs.context
     )
-    names = [entry["path"] for entry in store.list().collect()]
-    if UNFINISHED in names:
-        if not writer.resume(bytes(store.get(UNFINISHED).bytes())):
-            raise ValueError(
-                f"{address} holds unfinished work on other files, or with other flags. Repeat "
-                "those, or give another --out."
-            )
+    if state := bucket.get(UNFINISHED, _LONGEST_STATE):
+        writer.resume(state)
         log.info("Going on after %d shards.", len(writer.progress.shards))
-    elif others := [x for x in names if not x.startswith(("tokens-", "held-out-", "."))]:
-        raise ValueError(f"{address} holds {others[0]!r}. Give a new or an empty --out.")
-    chat_encoder = chats.ChatEncoder(tokenizer)
-    empty: collections.Counter[str] = collections.Counter()
+    items = _items(inputs, writer.progress.file, writer.progress.pieces)
+    passed_over = writer.progress.passed_over = collections.Counter(writer.progress.passed_over)
     reported_at = time.monotonic()
-    for item, tokens in _encoded(_items(inputs, writer.progress, empty), tokenizer):
+    for item, tokens in _encoded(items, tokenizer):
         if state := writer.upload_if_full(item.file, item.number):
-            store.put(UNFINISHED, state)
-        if isinstance(item.content, records.Chat):
-            writer.add_chat(writing.Document(*chat_encoder.encode(item.content)))
+            bucket.put(UNFINISHED, state)
+        if item.content is None:
+            passed_over["records with no text"] += 1
+        elif isinstance(item.content, Chat):
+            if document := inputs.encode_chat(item.content, passed_over):
+                writer.add_chat(document)
         elif tokens is not None and len(tokens):
             writer.add_text(tokens, item.content.is_first, item.content.is_last)
         if time.monotonic() > reported_at + _SECONDS_A_REPORT:
             reported_at = time.monotonic()
-            files = len(inputs.listing.files)
+            files = len(inputs.files)
             log.info(
                 "%s", f"{writer.tokens:,} tokens so far, in file {item.file + 1:,} of {files:,}."
             )
-    for why, count in empty.items():
-        log.info("%s", f"Passed over {count:,} records {why}.")
+    counts = [f"Passed over {count:,} {what}." for what, count in passed_over.items()]
     if not writer.tokens:
-        raise ValueError(f"{inputs.listing.files[0]} holds no text. Give data that does.")
-    store.put(shards.INDEX, msgspec.json.encode(writer.finish(tokenizer.vocabulary_digest)))
-    if writer.progress.file or writer.progress.pieces:
-        store.delete(UNFINISHED)
+        nothing = f"{printable(inputs.files[0])} holds no text to learn from."
+        raise ValueError(" ".join([nothing, *counts]))
+    for line in counts:
+        log.warning("%s", line)
+    return publish(bucket, writer.finish(tokenizer), inputs.context)
 
 
-def _write_or_explain(inputs: Inputs, store: ObjectStore, address: str) -> None:
-    try:
-        _write(inputs, store, address)
-    except shards.FAILURES as error:
-        raise OSError(
-            f"{address} was not written ({shards.cause(error)}). Check the room and the "
-            "rights there and in TMPDIR. The same command then goes on."
-        ) from None
-
-
-def open_corpus(address: str, context: int) -> Corpus | None:
-    """None unless it holds what `prepare` has written."""
-    if "://" not in address and not Path(address).expanduser().is_dir():
-        return None
-    store = demo_optax.sites.open_store(address)
-    found = shards.read_index(store, address)
-    return found and Corpus(store, address, *found, context)
-
-
-def _listing(paths: Sequence[str]) -> folders.Listing:
-    listing = folders.listing([Path(path).expanduser() for path in paths])
-    for line in listing.in_words():
-        log.info("%s", line)
-    return listing
+def new_bucket(out: str, sources: Iterable[Path] = ()) -> Bucket:
+    """Opens `--out`. A new folder may be read by no one who may not read all the `sources`."""
+    folder = Path(out).expanduser()
+    is_new = "://" not in out and not folder.exists()
+    bucket = Bucket(out, create=True, holds="data")
+    _check_is_empty(bucket)
+    if is_new:
+        mode = folder.stat().st_mode
+        for source in sources:
+            mode &= ~0 if source.stat().st_mode & stat.S_IROTH else ~stat.S_IRWXO
+            mode &= ~0 if source.stat().st_mode & stat.S_IRGRP else ~stat.S_IRWXG
+        folder.chmod(stat.S_IMODE(mode))
+    return bucket
 
 
 def for_all_sites(
     paths: Sequence[str], tokenizer: Tokenizer, column: str | None, context: int, out: str
 ) -> Corpus:
-    inputs = Inputs(_listing(paths), tokenizer, column, context)
-    store = demo_optax.sites.open_store(out, create=True)
-    if shards.read_index(store, out):
-        raise ValueError(f"{out} holds a finished corpus. Train on it, or give another --out.")
-    _write_or_explain(inputs, store, out)
-    corpus = open_corpus(out, context)
-    assert corpus is not None
-    return corpus
+    inputs = Inputs.of(paths, tokenizer, column, context)
+    return write(inputs, new_bucket(out, [*inputs.paths, *inputs.files]))
 
 
-def _is_whole(corpus: Corpus, folder: Path) -> bool:
-    index = corpus.index
-    files = {folder / x.name(i): x for i, x in [*enumerate(index.shards), (None, index.held_out)]}
-    return all(x.is_file() and x.stat().st_size == index.file_bytes(files[x]) for x in files)
-
-
-def in_the_cache(
-    paths: Sequence[str], tokenizer: Tokenizer, column: str | None, context: int, cache: Path
-) -> Corpus:
-    """Sites on one machine share the work."""
-    inputs = Inputs(_listing(paths), tokenizer, column, context)
-    folder = cache / inputs.digest()[:32]
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if (folder / shards.INDEX).exists():
-            try:
-                corpus = open_corpus(str(folder), context)
-            except ValueError:
-                corpus = None
-            if corpus is not None and _is_whole(corpus, folder):
-                return corpus
-            log.warning("The tokens in %s are damaged, and are made again.", folder)
-            shutil.rmtree(folder)
-        _write_or_explain(inputs, demo_optax.sites.open_store(folder, create=True), str(folder))
-        corpus = open_corpus(str(folder), context)
-    assert corpus is not None
-    return corpus
+def copy(corpus: Corpus, out: str, context: int) -> Corpus:
+    """Writes a prepared corpus anew, in blocks that suit `context`, and checks all of it."""
+    is_a_folder = "://" not in corpus.address
+    bucket = new_bucket(out, [Path(corpus.address).expanduser()] * is_a_folder)
+    return publish(bucket, writing.copy(corpus, bucket, context), context)

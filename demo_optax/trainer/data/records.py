@@ -1,31 +1,19 @@
-"""Reading the documents of a file a part at a time, so that no file is whole in memory."""
+"""From a file to its records, and from each record to a text or a chat."""
 
-import contextlib
-import csv
-import io
-import itertools
-import json
-import lzma
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
-import ijson
 import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-_PLAIN_TEXT = (".txt", ".md")
-_JSON = (".jsonl", ".jsonlines", ".ndjson", ".json")
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-ENDINGS = (*_PLAIN_TEXT, *_JSON, *_DELIMITERS, ".parquet", ".arrow")
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz"}
-_CHARACTERS_AT_ONCE = 2**16
+from demo_optax.trainer.data import chat_formats, delimited, files, json_records
+from demo_optax.trainer.data.chat_formats import Chat
+from demo_optax.trainer.data.printable import printable
+
 _BYTES_AT_ONCE = 2**22
-_LONGEST_FIELD = 2**31 - 1
-# Bytes that are not UTF-8 are read as surrogates, and UTF-16 is full of NULs.
-_NOT_UTF8 = re.compile("[\ud800-\udfff\0]")
+_MOST_BYTES_A_CHARACTER = 4
 
 
 class Text(NamedTuple):
@@ -34,117 +22,25 @@ class Text(NamedTuple):
     parts: Iterable[str]
 
 
-class Chat(NamedTuple):
-    """A conversation. `place` is where it stands, for messages."""
-
-    messages: list[dict[str, Any]]
-    tools: list[Any] | None
-    place: str
-
-
-def _ending(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in _CODECS else path).suffix.lower()
-
-
-def has_a_known_ending(path: Path) -> bool:
-    return _ending(path) in ENDINGS
-
-
-def is_plain_text(path: Path) -> bool:
-    return _ending(path) in _PLAIN_TEXT or not has_a_known_ending(path)
-
-
-def _open_bytes(path: Path) -> BinaryIO:
-    codec = _CODECS.get(path.suffix.lower())
-    if codec == "xz":
-        return lzma.open(path)  # type: ignore[return-value]
-    return pyarrow.input_stream(path.absolute(), compression=codec)
-
-
-def open_text(path: Path) -> TextIO:
-    return io.TextIOWrapper(_open_bytes(path), "utf-8-sig", "surrogateescape")
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, lzma.LZMAError, pyarrow.ArrowException) as error:
-        raise ValueError(f"{path} cannot be read ({error}). Copy it again.") from None
-
-
-def _checked(texts: Iterable[str], path: Path) -> Iterator[str]:
-    """Consecutive parts of a file, which must be UTF-8."""
-    line = 1
-    for text in texts:
-        if (not text.isascii() or "\0" in text) and (wrong := _NOT_UTF8.search(text)):
-            line += text.count("\n", 0, wrong.start())
-            cause = "has a NUL, as UTF-16 does" if wrong[0] == "\0" else "is not UTF-8"
-            raise ValueError(f"{path}, line {line:,}, {cause}. Save it as plain UTF-8 text.")
-        line += text.count("\n")
-        yield text
-
-
-def _plain_text(path: Path) -> Iterator[str]:
-    with _reading(path), open_text(path) as file:
-        yield from _checked(iter(lambda: file.read(_CHARACTERS_AT_ONCE), ""), path)
-
-
-def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    with open_text(path) as file:
-        for number, line in enumerate(_checked(file, path), 1):
-            try:
-                if not line.isspace():
-                    yield f"line {number:,}", json.loads(line)
-            except json.JSONDecodeError as error:
-                raise ValueError(
-                    f"{path}, line {number:,}, is not JSON ({error.msg}). The file must hold one "
-                    "object on each line, or one array of objects."
-                ) from None
-
-
-def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    parts = _plain_text(path)
-    first = next(parts, "")
-    if not re.match(r"\s*\[\s*[\]{\"]", first):
-        yield from _json_lines(path)
-        return
-    number = 0
-    try:
-        encoded = ijson.from_iter(part.encode() for part in itertools.chain([first], parts))
-        for number, record in enumerate(ijson.items(encoded, "item", use_float=True), 1):
-            yield f"item {number:,}", record
-    except (ijson.JSONError, UnicodeError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"{path} is not JSON after item {number:,} ({cause}). Mend it.") from None
-
-
-def _delimited(path: Path) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(_LONGEST_FIELD)
-    delimiter = _DELIMITERS[_ending(path)]
-    with open_text(path) as file:
-        reader = csv.DictReader(_checked(file, path), delimiter=delimiter, strict=True)
-        try:
-            for record in reader:
-                if None in record:
-                    raise csv.Error("it has more fields than the first line")
-                yield f"line {reader.line_num:,}", record
-        except csv.Error as error:
-            raise ValueError(
-                f"{path}, line {reader.reader.line_num:,}, cannot be read: {error}. The first line "
-                f"must name the columns, with {delimiter!r} between them, and a text that holds "
-                "one must be quoted."
-            ) from None
+def _without_nulls(value: Any) -> Any:
+    """In a table, each message and each tool has every field that any has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
+    return [_without_nulls(x) for x in value] if isinstance(value, list) else value
 
 
 def _table(path: Path) -> Iterator[tuple[str, Any]]:
-    with pyarrow.OSFile(str(path)) as file:
+    name = printable(path)
+    most_bytes = _MOST_BYTES_A_CHARACTER * files.LONGEST_RECORD
+    with files.reading(path), path.open("rb") as file:
         is_a_feather_file = file.read(6) == b"ARROW1"
         file.seek(0)
-        if _ending(path) == ".parquet":
+        if files.ending(path) == ".parquet":
             table = pyarrow.parquet.ParquetFile(file, buffer_size=_BYTES_AT_ONCE, pre_buffer=False)
             groups = map(table.metadata.row_group, range(table.num_row_groups))
             widest = max((x.total_byte_size / max(1, x.num_rows) for x in groups), default=1)
+            if widest > most_bytes:
+                raise files.too_long(f"{name}, in one of its rows")
             batches = table.iter_batches(max(1, min(1024, int(_BYTES_AT_ONCE / max(1, widest)))))
         elif is_a_feather_file:
             whole = pyarrow.ipc.open_file(file)
@@ -153,64 +49,96 @@ def _table(path: Path) -> Iterator[tuple[str, Any]]:
             batches = pyarrow.ipc.open_stream(file)
         rows = (row for batch in batches for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
-            yield f"row {number:,}", row
+            place = f"{name}, row {number:,}"
+            json_records.check_depth(row, place)
+            yield (
+                place,
+                {k: _without_nulls(x) if isinstance(x, list) else x for k, x in row.items()},
+            )
 
 
-def _texts_by_column(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[int, str]]:
-    """The length of each field that could be the document, with its name. An id has no space."""
+def rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yields each record of a file that is not plain text, after its place, for messages."""
+    if files.ending(path) in files.JSON:
+        return json_records.read(path)
+    return delimited.read(path) if files.ending(path) in files.DELIMITED else _table(path)
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _columns_with_text(record: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yields the fields that could be the document. An id has no space."""
     for key, value in record.items():
         if isinstance(value, dict):
-            yield from _texts_by_column(value, f"{prefix}{key}.")
-        elif (isinstance(value, str) and " " in value.strip()) or _is_chat(value):
-            yield len(str(value)), f"{prefix}{key}"
+            yield from _columns_with_text(value, f"{prefix}{key}.")
+        elif (isinstance(value, str) and " " in value.strip()) or _is_objects(value):
+            yield f"{prefix}{key}"
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(message, dict) for message in value)
+def _is_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(x, dict) for x in value)
+
+
+def _lacks(record: dict[str, Any], column: str, place: str) -> ValueError:
+    candidates = list(_columns_with_text(record))
+    # Of several fields, one alone would be answers without their questions.
+    advice = (
+        f"If its text is in {candidates[0]!r}, give that as --column"
+        if len(candidates) == 1
+        else "If it is a question and an answer, name those fields 'prompt' and 'completion'. "
+        "Otherwise name the one with the text as --column"
+    )
+    return ValueError(f"{place}, has no field {column!r}, only {list(record)!s:.200}. {advice}.")
 
 
 def _field(record: dict[str, Any], column: str, place: str) -> Any:
-    value: Any = record
-    for key in [column] if column in record else column.split("."):
+    """Finds `column` whatever its case and outer spaces. Dots lead into nested objects."""
+    if column in record:
+        return record[column]
+    for key, value in record.items():
+        if _folded(key) == _folded(column):
+            return value
+    value = record
+    for key in column.split("."):
         if value is not None and (not isinstance(value, dict) or key not in value):
-            _, longest = max(_texts_by_column(record), default=(0, None))
-            advice = f"If its text is in {longest!r}, give that as --column" if longest else ""
-            raise ValueError(
-                f"{place}, has no field {column!r}, only {list(record)!s:.200}. "
-                f"{advice or 'Name the one with the text as --column'}."
-            )
+            raise _lacks(record, column, place)
         value = value and value[key]
     return value
 
 
-def _document(record: Any, column: str | None, place: str) -> Text | Chat | None:
+def document(record: Any, column: str | None, place: str) -> Text | Chat | None:
+    """Returns None for a record that is empty."""
     if isinstance(record, str):
         record = {column or "text": record}
     if not isinstance(record, dict):
         raise ValueError(f"{place}, is {record!r:.40}, and must be an object with a text field.")
-    is_chat = record.get("messages") is not None or ("messages" in record and "text" not in record)
-    column = column or ("messages" if is_chat else "text")
-    value = _field(record, column, place)
+    fields = {_folded(key): value for key, value in record.items()} | record
+    if column is None:
+        chat = chat_formats.from_record(fields, place)
+        if chat is not None or ("text" not in fields and fields.keys() & chat_formats.CHAT_FIELDS):
+            return chat
+    value = _field(record, column or "text", place)
     if value is None or value in ("", []):
         return None
-    if isinstance(value, str) and column != "messages":
-        # JSON can spell half of a surrogate pair, and text from the web often does.
-        return Text([value if value.isascii() else value.encode(errors="replace").decode()])
-    if _is_chat(value) and all("role" in message for message in value):
-        return Chat(value, record.get("tools") or None, place)
-    raise ValueError(
-        f"{place}, has {value!r:.60} in {column!r}. That must be text, or a chat: a list of "
-        'objects with a "role" and a "content". Convert it, or give another --column.'
-    )
+    if _is_objects(value) or _folded(column or "") in chat_formats.CHAT_FIELDS:
+        return chat_formats.from_messages(value, fields, place)
+    if not isinstance(value, str):
+        raise ValueError(
+            f"{place}, has {value!r:.60} in {column or 'text'!r}. That must be text, or a chat: a "
+            'list of objects with a "role" and a "content". Convert it, or give another --column.'
+        )
+    if len(value) > files.LONGEST_RECORD:
+        raise files.too_long(place)
+    # JSON can spell half of a surrogate pair, and text from the web often does.
+    return Text([value if value.isascii() else value.encode(errors="replace").decode()])
 
 
 def read(path: Path, column: str | None) -> Iterator[Text | Chat | None]:
-    """None stands for a record that is empty."""
-    if is_plain_text(path):
-        yield Text(_plain_text(path))
+    """Yields the file's documents, and None for each record that is empty."""
+    if files.is_plain_text(path):
+        yield Text(files.parts(path))
         return
-    ending = _ending(path)
-    read_records = _json if ending in _JSON else _delimited if ending in _DELIMITERS else _table
-    with _reading(path):
-        for place, record in read_records(path):
-            yield _document(record, column, f"{path}, {place}")
+    for place, record in rows(path):
+        yield document(record, column, place)

@@ -1,52 +1,77 @@
 """The stored form of a corpus, and reading its rows by range.
 
-A corpus is `index.json`, the `tokens-*.npy` that it lists, and one `held-out-*.npy`. A shard of
-text is a vector in which the end token follows each document. A shard with chats has a second
-column, with the flags below. Each file's name ends in the start of its SHA-256.
+A corpus is `index.json`, the `tokens-*.bin` that it lists, and one `held-out-*.bin`. In a shard of
+text the end token follows each document. A shard with chats has a second column, with the flags
+below. A file is a series of blocks, each of which has `block_tokens` tokens, the first token of
+the next block, and a CRC-32. So one range request brings a row together with its checksums.
 """
 
 import hashlib
 import logging
-import re
-import threading
+import zlib
 from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
-import obstore.exceptions
 from msgspec import Meta
-from obstore.store import ObjectStore
 
+from demo_optax.sites import Bucket
+from demo_optax.trainer.data.printable import printable
 from demo_optax.trainer.model.network import Rows
 
 INDEX = "index.json"
-FORMAT = 1
-HEADER_BYTES = 128
+FORMAT = 2
 BEGINS_A_DOCUMENT = 1
 HAS_NO_LOSS = 2
-FAILURES = (obstore.exceptions.BaseError, OSError)
-_LASTING = (
-    FileNotFoundError,
-    PermissionError,
-    obstore.exceptions.PermissionDeniedError,
-    obstore.exceptions.UnauthenticatedError,
-)
+# With the narrowest tokens, such a block is 3.9% larger than they are.
+_BLOCK_TOKENS = 128
 _LONGEST_INDEX = 2**27
-_LONGEST_PAUSE = 30.0
 
 log = logging.getLogger("demo_optax.trainer")
 Count = Annotated[int, Meta(ge=0, le=2**48)]
+Positive = Annotated[int, Meta(ge=1, le=2**31)]
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+# Most of its lines name a user's files.
+log.addFilter(_make_printable)
+
+
+def block_tokens(context: int) -> int:
+    """Returns a block's length such that rows of that length end where blocks do."""
+    return context if context % _BLOCK_TOKENS else _BLOCK_TOKENS
 
 
 class Shard(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`sha256` is that of its tokens and flags, as `numpy.save` would write them."""
+
     sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
     tokens: Count
     has_flags: bool = False
 
-    def name(self, number: int | None) -> str:
+    def stem(self, number: int | None) -> str:
         """None is the held-out shard's number."""
         kind = "held-out" if number is None else f"tokens-{number:05}"
-        return f"{kind}-{self.sha256[:12]}.npy"
+        return f"{kind}-{self.sha256[:12]}"
+
+    def name(self, number: int | None, block_tokens: int) -> str:
+        return f"{self.stem(number)}-{block_tokens}.bin"
+
+    def blocks(self, block_tokens: int) -> int:
+        return max(1, -(-(self.tokens - 1) // block_tokens))
+
+    def block_dtype(self, dtype: np.dtype | str, block_tokens: int) -> np.dtype:
+        shape = (block_tokens + 1, 1 + self.has_flags)
+        return np.dtype([("values", np.dtype(dtype).newbyteorder("<"), shape), ("crc32", "<u4")])
+
+    def checksums(self, blocks: np.ndarray, first: int) -> list[int]:
+        """Each depends on the shard and on the place in it, so that no block passes for another."""
+        seed = int(self.sha256[:8], 16) + first
+        return [zlib.crc32(x, (seed + i) % 2**32) for i, x in enumerate(blocks["values"])]
 
 
 class Index(msgspec.Struct, frozen=True):
@@ -57,6 +82,8 @@ class Index(msgspec.Struct, frozen=True):
         tokens_with_a_loss: Of the training shards.
         chat_context: If it has chats, the length of the rows that they are packed into.
         is_split_by_document: If not, the end of the last document is held out.
+        chat_template: If it has chats, a digest of the template that rendered them.
+        crc32: That of this index with 0 in its place.
     """
 
     demo_optax_tokens: int
@@ -64,43 +91,46 @@ class Index(msgspec.Struct, frozen=True):
     dtype: Literal["uint8", "uint16", "uint32"]
     end_token: Count
     tokens_with_a_loss: Count
-    chat_context: Annotated[int, Meta(ge=1)] | None
+    chat_context: Positive | None
     is_split_by_document: bool
     held_out: Shard
     shards: list[Shard]
+    block_tokens: Positive
+    largest_token: Count
+    chat_template: str | None
+    crc32: int = 0
 
-    def file_bytes(self, shard: Shard) -> int:
-        return HEADER_BYTES + shard.tokens * np.dtype(self.dtype).itemsize * (1 + shard.has_flags)
+    def encode(self) -> bytes:
+        """Returns its JSON, with the checksum."""
+        crc32 = zlib.crc32(msgspec.json.encode(msgspec.structs.replace(self, crc32=0)))
+        return msgspec.json.encode(msgspec.structs.replace(self, crc32=crc32))
+
+    def names(self) -> set[str]:
+        numbered = [*enumerate(self.shards), (None, self.held_out)]
+        return {shard.name(number, self.block_tokens) for number, shard in numbered}
 
 
-def cause(error: Exception) -> str:
-    """One line, with a bucket's own code and without its answer, which may quote a token."""
-    summary = str(error).strip().splitlines()[0].partition(": <")[0]
-    code = re.search(r"<Code>(\w+)", str(error))
-    return f"{summary}: {code[1]}" if code else summary
+def read_index(bucket: Bucket) -> bytes | None:
+    """Returns None if there is no index of ours."""
+    data = bucket.get(INDEX, _LONGEST_INDEX)
+    return data if data and b"demo_optax_tokens" in data[:100] else None
 
 
-def read_index(store: ObjectStore, address: str) -> tuple[Index, str] | None:
-    """The index and its digest, or None if there is none of ours."""
-    try:
-        found = store.get(INDEX)
-        data = bytes(found.bytes()) if found.meta["size"] <= _LONGEST_INDEX else b""
-    except FileNotFoundError:
-        return None
-    except FAILURES as error:
-        raise ValueError(
-            f"{address} cannot be read ({cause(error)}). Check the address, and set the "
-            "credentials as for a store. For a public bucket on S3, set AWS_SKIP_SIGNATURE=true."
-        ) from None
-    if b"demo_optax_tokens" not in data[:100]:
-        return None
+def damaged(bucket: Bucket, name: str, problem: str) -> ValueError:
+    return ValueError(
+        f"{printable(bucket.label)}/{name} {problem}. Copy it again, or if it lies in --cache, "
+        "delete its folder."
+    )
+
+
+def decode_index(bucket: Bucket, data: bytes) -> Index:
     try:
         index = msgspec.json.decode(data, type=Index)
-    except msgspec.DecodeError as error:
-        raise ValueError(f"{address}/{INDEX} is damaged ({error}). Copy it again.") from None
-    if index.demo_optax_tokens > FORMAT:
-        raise ValueError(f"{address} was prepared by a later demo-optax. Upgrade this one.")
-    return index, hashlib.sha256(data).hexdigest()
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise damaged(bucket, INDEX, f"is damaged ({error})") from None
+    if index.encode() != data:
+        raise damaged(bucket, INDEX, "is damaged: it fails its checksum")
+    return index
 
 
 class Corpus:
@@ -111,18 +141,14 @@ class Corpus:
         rows: How many there are to train on.
     """
 
-    def __init__(
-        self, store: ObjectStore, address: str, index: Index, digest: str, context: int
-    ) -> None:
-        self.address = address
+    def __init__(self, bucket: Bucket, index: Index, stored_index: bytes, context: int) -> None:
+        self.address = bucket.label
         self.index = index
-        self.digest = digest
-        self._store = store
+        self.digest = hashlib.sha256(stored_index).hexdigest()
+        self._bucket = bucket
         self._context = context
         self._ends = np.cumsum([max(0, shard.tokens - 1) // context for shard in index.shards])
         self.rows = int(self._ends[-1]) if index.shards else 0
-        self._is_closed = threading.Event()
-        self._is_away = False
 
     @property
     def tokens(self) -> int:
@@ -131,7 +157,7 @@ class Corpus:
     def row(self, number: int) -> Rows[np.ndarray]:
         shard = int(np.searchsorted(self._ends, number, side="right"))
         before = int(self._ends[shard - 1]) if shard else 0
-        return self._read(self.index.shards[shard], shard, number - before)
+        return self._row(self.index.shards[shard], shard, number - before)
 
     def held_out_places(self, most: int) -> list[int]:
         """The numbers of that many held-out rows at most, spread evenly over all."""
@@ -139,24 +165,23 @@ class Corpus:
         return sorted({i * count // most for i in range(most if count > 0 else 0)})
 
     def held_out_row(self, number: int) -> Rows[np.ndarray]:
-        return self._read(self.index.held_out, None, number)
+        return self._row(self.index.held_out, None, number)
+
+    def wait_out_failures(self) -> None:
+        """From now on a read waits for as long as a bucket is away, as a running site's must."""
+        self._bucket.wait_out_failures()
 
     def close(self) -> None:
         """Ends the reads that wait for a bucket."""
-        self._is_closed.set()
+        self._bucket.close()
 
-    def _read(self, shard: Shard, number: int | None, row: int) -> Rows[np.ndarray]:
-        columns = 1 + shard.has_flags
-        size = np.dtype(self.index.dtype).itemsize * columns
+    def _row(self, shard: Shard, number: int | None, row: int) -> Rows[np.ndarray]:
         start = row * self._context
-        end = min(start + self._context + 1, shard.tokens)
-        span = (HEADER_BYTES + start * size, HEADER_BYTES + end * size)
-        data = self._get(shard.name(number), span, self.index.file_bytes(shard))
-        values = np.frombuffer(data, np.dtype(self.index.dtype).newbyteorder("<"))
-        tokens = values[::columns].astype(np.int32)
+        values = self.values(shard, number, start, min(start + self._context + 1, shard.tokens))
+        tokens = values[:, 0].astype(np.int32)
         if shard.has_flags:
-            begins = (values[1::2] & BEGINS_A_DOCUMENT) > 0
-            has_loss = (values[1::2] & HAS_NO_LOSS) == 0
+            begins = (values[:, 1] & BEGINS_A_DOCUMENT) > 0
+            has_loss = (values[:, 1] & HAS_NO_LOSS) == 0
         else:
             begins = np.concatenate([[False], tokens[:-1] == self.index.end_token])
             has_loss = ~begins
@@ -164,43 +189,28 @@ class Corpus:
         documents = np.cumsum(np.pad(begins, lacking), dtype=np.int32)
         return Rows(np.pad(tokens, lacking), documents, np.pad(has_loss, lacking))
 
-    def _get(self, name: str, span: tuple[int, int], file_bytes: int) -> bytes:
-        """It waits for as long as a bucket is away."""
-        pause = 0.1
-        while True:
-            try:
-                data = self._try_to_get(name, span, file_bytes)
-            except _LASTING as error:
-                raise ValueError(
-                    f"{self.address}/{name} cannot be read ({cause(error)}). Put it back, or "
-                    "give the right to read it."
-                ) from None
-            except FAILURES as error:
-                if pause > 1 and not self._is_away:
-                    self._is_away = True
-                    log.warning("Waiting for the data, which is away: %s", cause(error))
-                if self._is_closed.wait(pause):
-                    raise
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            else:
-                self._is_away = False
-                return data
+    def values(self, shard: Shard, number: int | None, start: int, end: int) -> np.ndarray:
+        """Returns a shard's tokens from `start` to `end`, beside their flags, once checked."""
+        length = self.index.block_tokens
+        name = shard.name(number, length)
+        dtype = shard.block_dtype(self.index.dtype, length)
+        last = max(0, end - 2) // length
+        first = min(start // length, last)
+        span = (first * dtype.itemsize, (last + 1) * dtype.itemsize)
+        blocks = np.frombuffer(self._get(name, span, shard.blocks(length) * dtype.itemsize), dtype)
+        if blocks["crc32"].tolist() != shard.checksums(blocks, first):
+            problem = f"is damaged: its bytes {span[0]:,} to {span[1]:,} fail their checksum"
+            raise damaged(self._bucket, name, problem)
+        without_repeats = blocks["values"][:, :-1].reshape(-1, 1 + shard.has_flags)
+        values = np.concatenate([without_repeats, blocks["values"][-1, -1:]])
+        return values[start - first * length : end - first * length]
 
-    def _try_to_get(self, name: str, span: tuple[int, int], file_bytes: int) -> bytes:
-        try:
-            found = self._store.get(name, options={"range": span})
-            size = found.meta["size"]
-        except obstore.exceptions.GenericError as error:
-            # A range beyond a file's end fails as a link does.
-            try:
-                size = self._store.head(name)["size"]
-            except obstore.exceptions.GenericError:
-                raise error from None  # The answer to a HEAD lacks the bucket's own code.
-            if size == file_bytes:
-                raise
-        if size != file_bytes:
-            raise ValueError(
-                f"{self.address}/{name} has {size:,} bytes, and {file_bytes:,} by its index. Copy "
-                "it again."
+    def _get(self, name: str, span: tuple[int, int], file_bytes: int) -> bytes:
+        found = self._bucket.get_range(name, *span, file_bytes)
+        if found is None:
+            raise damaged(self._bucket, name, "is missing")
+        if isinstance(found, int):
+            raise damaged(
+                self._bucket, name, f"has {found:,} bytes, and {file_bytes:,} by its index"
             )
-        return bytes(found.bytes())
+        return found

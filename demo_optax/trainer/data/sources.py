@@ -1,14 +1,17 @@
 """From `--data`, `--own-data` and `--weights`, and from what a run has recorded, to a mixture."""
 
+import contextlib
 import dataclasses
 import math
+import shlex
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from demo_optax.trainer import upgrade
 from demo_optax.trainer.config import SiteConfig
-from demo_optax.trainer.data import format_1, prepare
-from demo_optax.trainer.data.mixture import Mixture, Source
+from demo_optax.trainer.data import cache, prepare
+from demo_optax.trainer.data.mixture import Mixture, Position, Source
 from demo_optax.trainer.data.shards import Corpus, log
 from demo_optax.trainer.data.tokenizer import Tokenizer
 from demo_optax.trainer.run import Run, SharedSource
@@ -23,16 +26,51 @@ def _key(name: str) -> str:
 
 
 class _Opener:
-    def __init__(self, site: SiteConfig, run: Run) -> None:
+    """Opens the sources of one flag.
+
+    Attributes:
+        expected: The digests of the corpora that this site or its run began with.
+        inputs: By its digest, the files that each corpus was made from.
+    """
+
+    def __init__(
+        self, site: SiteConfig, run: Run, tokenizer: Tokenizer, expected: set[str]
+    ) -> None:
         self.weights = {_key(name): weight for name, weight in site.weights.items()}
         self.addresses: dict[str, str] = {}
+        self.expected = expected
+        self.inputs: dict[str, prepare.Inputs] = {}
         self._site = site
+        self._run = run
         self._context = run.record.context
-        self._tokenizer = Tokenizer(run.files)
-        self._tokenizer.check_size(run.architecture.vocabulary)
+        self._tokenizer = tokenizer
+
+    def _digest_of(self, folder: Path) -> str | None:
+        with contextlib.suppress(OSError, ValueError):  # It may be damaged, or another user's.
+            corpus = upgrade.open_corpus(str(folder), self._context, self.expected)
+            return corpus.digest if corpus else None
+        return None
+
+    def refuse_a_change(self, flag: str, given: list[Source], otherwise: str) -> None:
+        """Raises if a source's files have changed, and the cache has the tokens from before."""
+        missing = self.expected - {source.corpus.digest for source in given}
+        for source in given:
+            digest = source.corpus.digest
+            if not missing or digest in self.expected or digest not in self.inputs:
+                continue
+            earlier = cache.earlier_versions(self.inputs[digest], self._site.cache)
+            found = next((x for x in earlier if self._digest_of(x[0]) in missing), None)
+            if found is None:
+                continue
+            folder, change = found
+            raise ValueError(
+                f"{flag} {source.label} has changed since this site began with it. {change} To go "
+                f"on with the tokens from before, give {shlex.quote(str(folder))} in its place"
+                f"{', in --weights too' if self.weights else ''}. {otherwise}"
+            )
 
     def prepared(self, address: str) -> Source | None:
-        corpus = prepare.open_corpus(address, self._context)
+        corpus = upgrade.open_corpus(address, self._context, self.expected)
         if corpus is None:
             return None
         is_a_folder = "://" not in address
@@ -54,7 +92,7 @@ class _Opener:
     def _one(self, name: str) -> Source:
         if source := self.prepared(name):
             return source
-        if "://" in name or Path(name, prepare.UNFINISHED).exists():
+        if "://" in name or Path(name, prepare.UNFINISHED).expanduser().exists():
             raise ValueError(
                 f"{name} holds no finished tokens. Check the address, or write them there with "
                 "demo-optax prepare."
@@ -63,9 +101,9 @@ class _Opener:
 
     def _from_files(self, label: str, paths: Sequence[str]) -> Source:
         site = self._site
-        corpus = prepare.in_the_cache(
-            paths, self._tokenizer, site.column, self._context, site.cache
-        )
+        inputs = prepare.Inputs.of(paths, self._tokenizer, site.column, self._context)
+        corpus = upgrade.cached_corpus(inputs, site.cache, self._run.record, self.expected)
+        self.inputs[corpus.digest] = inputs
         return self._source(label, corpus)
 
     def _source(self, label: str, corpus: Corpus) -> Source:
@@ -74,6 +112,11 @@ class _Opener:
             raise ValueError(
                 f"{label} was prepared with another tokenizer than the model's. Prepare it again "
                 "with this --model."
+            )
+        if index.chat_template and index.chat_template != self._tokenizer.template_digest:
+            raise ValueError(
+                f"{label} was prepared with another chat template than the run's. Give prepare and "
+                "the run's founder the same --model and --chat-template."
             )
         if index.chat_context and self._context % index.chat_context:
             raise ValueError(
@@ -88,16 +131,22 @@ class _Opener:
         if not index.is_split_by_document:
             log.info("%s has too few documents to hold one out, so its end is held out.", label)
         weight = self.weights.get(label, index.tokens_with_a_loss)
-        return Source(label, corpus, weight, index.tokens_with_a_loss / corpus.tokens)
+        density = index.tokens_with_a_loss / corpus.tokens
+        source = Source(
+            label, corpus, weight, density, vocabulary=self._run.architecture.vocabulary
+        )
+        source.check_token(index.largest_token)
+        return source
 
 
 def _recorded(opener: _Opener, given: list[Source], run: Run, has_own: bool) -> list[Source]:
     """The run's shared sources, from this site's copies or else from their addresses."""
     copies = {source.corpus.digest: source for source in given}
-    for digest in copies.keys() - {recorded.digest for recorded in run.record.shared}:
+    opener.refuse_a_change("--data", given, "New text can be given as --own-data.")
+    if strangers := sorted(copies.keys() - opener.expected):
         raise ValueError(
-            f"--data {copies[digest].label} is not among the data that the run shares. Give the "
-            "founder's text in the same order, or leave it out, or give it as --own-data."
+            f"--data {copies[strangers[0]].label} is not among the data that the run shares. "
+            "Give the founder's text in the same order, or leave it out, or give it as --own-data."
         )
     sources = []
     for recorded in run.record.shared:
@@ -151,35 +200,31 @@ def _shared_factor(
     return factor
 
 
-def _of_format_1(site: SiteConfig, run: Run) -> Mixture:
-    if site.own_data or site.weights or not site.data:
-        raise ValueError(
-            "This run was founded by release 0.2, and takes only the founder's text, as --data."
-        )
-    record = run.record
-    corpus = format_1.Corpus(
-        site.data,
-        Tokenizer(run.files),
-        site.column or "text",
-        record.context,
-        record.held_out,
-        site.cache,
-    )
-    if corpus.digest != record.data:
-        raise ValueError(
-            f"--data is {corpus.digest} here, and {record.data} in the run. Give the founder's "
-            "text, in the same order."
-        )
-    return Mixture([Source(site.data[0], corpus, weight=1.0)], [])
-
-
-def open_mixture(site: SiteConfig, run: Run) -> tuple[Mixture, list[SharedSource]]:
-    """This site's mixture, and what a founder records of it."""
-    if run.record.format == 1:
-        return _of_format_1(site, run), []
-    opener = _Opener(site, run)
+def _own(opener: _Opener, site: SiteConfig) -> list[Source]:
+    own = opener.all_of(site.own_data)
+    anew = "To begin the new text from its start instead, delete that folder."
+    opener.refuse_a_change("--own-data", own, anew)
+    for source in own:
+        if opener.expected and source.corpus.digest not in opener.expected:
+            log.warning("%s is new to this site, which reads it from its start.", source.label)
     seed = zlib.crc32((site.name or "").encode())
-    own = [dataclasses.replace(source, seed=seed) for source in opener.all_of(site.own_data)]
+    return [dataclasses.replace(source, seed=seed) for source in own]
+
+
+def open_mixture(
+    site: SiteConfig, run: Run, position: Position | None = None
+) -> tuple[Mixture, list[SharedSource]]:
+    """Returns this site's mixture, and what a founder records of it.
+
+    `position` is how far the site had come through its own data, if it is being resumed.
+    """
+    tokenizer = Tokenizer(run.files)
+    if mixture := upgrade.fixed_mixture(site, run.record, tokenizer):
+        return mixture, []
+    if not run.is_founded:
+        tokenizer.check_size(run.architecture.vocabulary)
+    own = _own(_Opener(site, run, tokenizer, set(position.own_rows if position else ())), site)
+    opener = _Opener(site, run, tokenizer, {source.digest for source in run.record.shared})
     shared = []
     if not (run.is_founded and opener.weights.get(SHARED) == 0):
         shared = opener.all_of(site.data)
@@ -190,6 +235,9 @@ def open_mixture(site: SiteConfig, run: Run) -> tuple[Mixture, list[SharedSource
             "This site has no data, and the run shares none. Give --data or --own-data."
         )
     factor = _shared_factor(opener.weights, shared, own, run.record.context)
+    # Before the site joins, SIGTERM still ends it at once, and bad data founds no run.
+    for source in (*shared, *own):
+        source.held_out_rows(run.record.held_out)
     records = [
         SharedSource(x.corpus.digest, opener.addresses.get(x.corpus.digest), x.weight)
         for x in shared

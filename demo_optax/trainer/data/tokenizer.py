@@ -54,14 +54,26 @@ class Tokenizer:
         vocabulary = sorted(self.as_stored.get_vocab().items())
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
 
+    @functools.cached_property
+    def template_digest(self) -> str:
+        """Chats that were rendered with the same one are those that the model will be served."""
+        return hashlib.sha256(json.dumps(self.auto.chat_template).encode()).hexdigest()
+
     def check_size(self, vocabulary: int) -> None:
-        tokens = 1 + max(self.as_stored.get_vocab().values())
-        # A vocabulary is often padded to a round number, but never by a tenth. Gemma's tokenizer
-        # has one token for images, which its models for text lack.
-        if not 0.9 * vocabulary - 256 <= tokens <= vocabulary + 1:
+        """Refuses a tokenizer that is another model's, or that makes tokens which the model lacks.
+
+        No text becomes a special token, so one that is too many, as Gemma's for images is, counts
+        only where a corpus has it.
+        """
+        stored = self.as_stored
+        special = {i for i, token in stored.get_added_tokens_decoder().items() if token.special}
+        numbers = set(stored.get_vocab().values())
+        # A vocabulary is often padded to a round number, but never by a tenth.
+        is_too_small = 1 + max(numbers) < 0.9 * vocabulary - 256
+        if is_too_small or max(numbers - special) >= vocabulary:
             raise ValueError(
-                f"The tokenizer has {tokens:,} tokens, and the model {vocabulary:,}. Put the "
-                "model's own tokenizer.json into its folder."
+                f"The tokenizer has {1 + max(numbers):,} tokens, and the model {vocabulary:,}. Put "
+                "the model's own tokenizer.json into its folder, or resize its embedding."
             )
 
     @functools.cached_property
@@ -102,6 +114,11 @@ class Tokenizer:
             "The model's tokenizer has no token that ends a text. Name a special one as eos_token "
             "in its tokenizer_config.json."
         )
+
+    @property
+    def end_text(self) -> str:
+        """The name of `end_token`."""
+        return str(self.for_text.id_to_token(self.end_token))
 
     @functools.cached_property
     def _around_a_document(self) -> tuple[list[int], list[int]]:

@@ -4,27 +4,99 @@ import hashlib
 import heapq
 import io
 import tempfile
-from typing import NamedTuple
+import zipfile
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
-from obstore.store import ObjectStore
 
+from demo_optax.sites import Bucket
 from demo_optax.trainer.data import shards
-from demo_optax.trainer.data.shards import BEGINS_A_DOCUMENT, HAS_NO_LOSS, HEADER_BYTES, Shard
+from demo_optax.trainer.data.printable import printable
+from demo_optax.trainer.data.shards import BEGINS_A_DOCUMENT, HAS_NO_LOSS, Shard
+from demo_optax.trainer.data.tokenizer import Tokenizer
 
 SHARD_TOKENS = 2**26
 MOST_HELD_OUT_TOKENS = 2**20
 _HELD_OUT_SHARE = 0.05
 # A document with more of all tokens than this is not held out whole.
 _LARGEST_HELD_OUT_SHARE = 0.25
+_TOKENS_AT_ONCE = 2**20
 
 
 class Document(NamedTuple):
-    """Tokens, and for a chat whether each has a loss."""
+    """Tokens, and for a chat their flags. A chat may be several sequences, end to end."""
 
     tokens: np.ndarray
-    has_loss: np.ndarray | None = None
+    flags: np.ndarray | None = None
+
+
+def sequences(chat: Document) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    assert chat.flags is not None
+    starts = 1 + np.flatnonzero(chat.flags[1:] & BEGINS_A_DOCUMENT)
+    return zip(np.split(chat.tokens, starts), np.split(chat.flags, starts), strict=True)
+
+
+def _upload(
+    values: BinaryIO,
+    dtype: np.dtype,
+    has_flags: bool,
+    bucket: Bucket,
+    number: int | None,
+    length: int,
+) -> Shard:
+    """Uploads a file of tokens, beside their flags, as a shard with blocks of that length."""
+    columns = 1 + has_flags
+    size = dtype.itemsize * columns
+    tokens = values.seek(0, io.SEEK_END) // size
+    header = io.BytesIO()
+    shape = (tokens, 2) if has_flags else (tokens,)
+    facts = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, facts)
+    values.seek(0)
+    sha256 = hashlib.file_digest(values, lambda: hashlib.sha256(header.getvalue()))  # type: ignore[call-overload]
+    shard = Shard(sha256.hexdigest(), tokens, has_flags)
+    blocks_at_once = max(1, _TOKENS_AT_ONCE // length)
+    with tempfile.TemporaryFile(prefix="demo_optax-") as file:
+        for first in range(0, shard.blocks(length), blocks_at_once):
+            count = min(blocks_at_once, shard.blocks(length) - first)
+            values.seek(first * length * size)
+            wanted = (count * length + 1) * size
+            part = np.frombuffer(values.read(wanted).ljust(wanted, b"\0"), dtype).reshape(
+                -1, columns
+            )
+            blocks = np.empty(count, shard.block_dtype(dtype, length))
+            blocks["values"][:, :-1] = part[:-1].reshape(count, length, columns)
+            blocks["values"][:, -1] = part[length::length]
+            blocks["crc32"] = shard.checksums(blocks, first)
+            file.write(blocks.tobytes())
+        bucket.put_file(shard.name(number, length), file)
+    return shard
+
+
+def copy(corpus: shards.Corpus, bucket: Bucket, context: int) -> shards.Index:
+    """Uploads another corpus's shards. The index is the caller's to write."""
+    index = corpus.index
+    dtype = np.dtype(index.dtype).newbyteorder("<")
+    length = shards.block_tokens(context)
+    largest_token = 0
+    for number, shard in [*enumerate(index.shards), (None, index.held_out)]:
+        with tempfile.TemporaryFile(prefix="demo_optax-") as file:
+            for start in range(0, shard.tokens, _TOKENS_AT_ONCE):
+                part = corpus.values(
+                    shard, number, start, min(start + _TOKENS_AT_ONCE, shard.tokens)
+                )
+                largest_token = max(largest_token, int(part[:, 0].max()))
+                file.write(part.tobytes())
+            if _upload(file, dtype, shard.has_flags, bucket, number, length) != shard:
+                raise ValueError(
+                    f"The shard {shard.stem(number)} of {printable(corpus.address)} is damaged: it "
+                    "fails its SHA-256. Copy it again."
+                )
+    return msgspec.structs.replace(
+        index, demo_optax_tokens=shards.FORMAT, block_tokens=length, largest_token=largest_token
+    )
 
 
 class ShardFile:
@@ -38,25 +110,30 @@ class ShardFile:
         self.chat_context = chat_context
         self.tokens = 0
         self.tokens_with_a_loss = 0
+        self.largest_token = 0
         self._dtype = dtype.newbyteorder("<")
         self._end_token = end_token
         self._file = tempfile.TemporaryFile(prefix="demo_optax-")  # noqa: SIM115
-        self._file.seek(HEADER_BYTES)
 
     def add(self, document: Document, begins: bool = True) -> None:
-        tokens, has_loss = document
+        tokens = document.tokens
+        self.largest_token = max(self.largest_token, int(tokens.max()), self._end_token)
         if self.chat_context is None:
             self._write(tokens, len(tokens) - begins)
-            return
-        flags = np.zeros(len(tokens), self._dtype)
-        if has_loss is not None:
-            flags[~has_loss] = HAS_NO_LOSS
-            # An answer should see its question, so a chat that would be cut begins a row.
-            if len(tokens) > (room := -self.tokens % self.chat_context):
-                self._pad(room)
+        elif document.flags is None:
+            self._write_with_flags(tokens, np.zeros(len(tokens), np.uint8), begins)
+        else:
+            for own_tokens, flags in sequences(document):
+                # An answer must see its question, so a sequence that would be cut begins a row.
+                if len(own_tokens) > (room := -self.tokens % self.chat_context):
+                    self._pad(room)
+                self._write_with_flags(own_tokens, flags, begins=True)
+
+    def _write_with_flags(self, tokens: np.ndarray, flags: np.ndarray, begins: bool) -> None:
+        values = np.stack([tokens, flags], axis=1)
         if begins:
-            flags[0] = BEGINS_A_DOCUMENT | HAS_NO_LOSS
-        self._write(np.stack([tokens, flags], axis=1), int(np.sum(flags < HAS_NO_LOSS)))
+            values[0, 1] = BEGINS_A_DOCUMENT | HAS_NO_LOSS
+        self._write(values, int(np.sum(values[:, 1] < HAS_NO_LOSS)))
 
     def _pad(self, count: int) -> None:
         self._write(np.tile([self._end_token, BEGINS_A_DOCUMENT | HAS_NO_LOSS], (count, 1)), 0)
@@ -67,31 +144,31 @@ class ShardFile:
         self.tokens_with_a_loss += with_a_loss
 
     def cut_off(self, count: int) -> Document:
-        """Takes the last tokens out."""
+        """Takes the last tokens out, and more where that would cut a chat in two."""
         columns = 1 if self.chat_context is None else 2
-        self.tokens -= count
-        end = self._file.seek(HEADER_BYTES + self.tokens * columns * self._dtype.itemsize)
-        values = np.frombuffer(self._file.read(), self._dtype).reshape(count, columns)
-        self._file.truncate(self._file.seek(end))
-        has_loss = None if columns == 1 else values[:, 1] < HAS_NO_LOSS
-        self.tokens_with_a_loss -= count if has_loss is None else int(has_loss.sum())
-        return Document(values[:, 0], has_loss)
+        size = columns * self._dtype.itemsize
+        start = self.tokens - count
+        # No chat spans the start of a row.
+        lead = start % (self.chat_context or 1)
+        self._file.seek((start - lead) * size)
+        values = np.frombuffer(self._file.read(), self._dtype).reshape(-1, columns)
+        if lead:
+            begins = np.flatnonzero(values[: lead + 1, 1] & BEGINS_A_DOCUMENT)
+            values = values[begins[-1] if len(begins) else lead :]
+        self.tokens -= len(values)
+        self._file.truncate(self._file.seek(self.tokens * size))
+        flags = None if columns == 1 else values[:, 1]
+        self.tokens_with_a_loss -= (
+            len(values) if flags is None else int(np.sum(flags < HAS_NO_LOSS))
+        )
+        return Document(values[:, 0], flags)
 
-    def upload(self, store: ObjectStore, number: int | None) -> Shard:
+    def upload(self, bucket: Bucket, number: int | None, block_tokens: int) -> Shard:
         if self.chat_context is not None:
             self._pad(-self.tokens % self.chat_context + 1)  # So that its last row is whole.
-        shape = (self.tokens,) if self.chat_context is None else (self.tokens, 2)
-        header = {"descr": self._dtype.str, "fortran_order": False, "shape": shape}
         with self._file as file:
-            file.seek(0)
-            np.lib.format.write_array_header_1_0(file, header)
-            assert file.tell() == HEADER_BYTES
-            file.seek(0)
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-            shard = Shard(sha256, self.tokens, has_flags=self.chat_context is not None)
-            file.seek(0)
-            store.put(shard.name(number), file, max_concurrency=4)
-        return shard
+            has_flags = self.chat_context is not None
+            return _upload(file, self._dtype, has_flags, bucket, number, block_tokens)
 
 
 class HeldOut:
@@ -137,27 +214,26 @@ class HeldOut:
     def as_arrays(self) -> dict[str, np.ndarray]:
         documents = self._documents.values()
         facts = [
-            (self._copies[key], len(x.tokens), x.has_loss is not None)
+            (self._copies[key], len(x.tokens), x.flags is not None)
             for key, x in self._documents.items()
         ]
-        has_loss = [
-            np.ones(len(x.tokens), bool) if x.has_loss is None else x.has_loss for x in documents
+        flags = [
+            np.zeros(len(x.tokens), np.uint8) if x.flags is None else x.flags for x in documents
         ]
         return {
             "lowest_released": np.array(self._lowest_released, np.uint64),
             "facts": np.array(facts, np.int64).reshape(-1, 3),
             "tokens": np.concatenate([np.zeros(0, np.uint8), *(x.tokens for x in documents)]),
-            "has_loss": np.concatenate([np.zeros(0, bool), *has_loss]),
+            "flags": np.concatenate([np.zeros(0, np.uint8), *flags]),
         }
 
     def restore(self, arrays: dict[str, np.ndarray]) -> None:
         self._lowest_released = int(arrays["lowest_released"])
+        tokens, flags = arrays["tokens"], arrays["flags"]
         start = 0
         for copies, length, is_chat in arrays["facts"].tolist():
             span = slice(start, start + length)
-            document = Document(
-                arrays["tokens"][span], arrays["has_loss"][span] if is_chat else None
-            )
+            document = Document(tokens[span], flags[span] if is_chat else None)
             self._keep(_key(document), document, copies)
             start += length
 
@@ -172,6 +248,7 @@ class Progress(msgspec.Struct):
     Attributes:
         inputs: A digest of all that the result depends on.
         file: The position of the file that is being read, of which `pieces` are done.
+        passed_over: How many records and answers were left out, by the reason.
     """
 
     inputs: str
@@ -180,16 +257,18 @@ class Progress(msgspec.Struct):
     shards: list[Shard] = []
     tokens_with_a_loss: int = 0
     has_chats: bool = False
+    largest_token: int = 0
+    passed_over: dict[str, int] = {}
 
 
 class CorpusWriter:
     """It takes each document in pieces, and holds one only while it may yet be held out."""
 
     def __init__(
-        self, store: ObjectStore, inputs: str, dtype: np.dtype, end_token: int, context: int
+        self, bucket: Bucket, inputs: str, dtype: np.dtype, end_token: int, context: int
     ) -> None:
         self.progress = Progress(inputs)
-        self._store = store
+        self._bucket = bucket
         self._dtype = dtype
         self._end_token = end_token
         self._context = context
@@ -227,9 +306,13 @@ class CorpusWriter:
         for document in documents:
             self._shard.add(document)
 
+    def _upload(self, number: int | None) -> Shard:
+        self.progress.largest_token = max(self.progress.largest_token, self._shard.largest_token)
+        return self._shard.upload(self._bucket, number, shards.block_tokens(self._context))
+
     def _upload_shard(self) -> None:
         if self._shard.tokens:
-            self.progress.shards.append(self._shard.upload(self._store, len(self.progress.shards)))
+            self.progress.shards.append(self._upload(len(self.progress.shards)))
             self.progress.tokens_with_a_loss += self._shard.tokens_with_a_loss
         self._shard = self._new_shard()
 
@@ -245,18 +328,25 @@ class CorpusWriter:
         np.savez(state, allow_pickle=False, progress=progress, **self._held_out.as_arrays())
         return state.getvalue()
 
-    def resume(self, state: bytes) -> bool:
-        """False if that state is of other inputs."""
-        arrays = dict(np.load(io.BytesIO(state)))
-        progress = msgspec.json.decode(arrays["progress"].tobytes(), type=Progress)
+    def resume(self, state: bytes) -> None:
+        """Goes on from a state, or leaves the writer at its start if that state is of no use."""
+        try:
+            arrays = dict(np.load(io.BytesIO(state)))
+            progress = msgspec.json.decode(arrays["progress"].tobytes(), type=Progress)
+            held_out = HeldOut()
+            held_out.restore(arrays)
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return
         if progress.inputs != self.progress.inputs:
-            return False
+            raise ValueError(
+                f"{printable(self._bucket.label)} holds unfinished work on other files, or with "
+                "other flags. Repeat those, or give another --out."
+            )
         self.progress = progress
-        self._held_out.restore(arrays)
+        self._held_out = held_out
         self._shard = self._new_shard()
-        return True
 
-    def finish(self, vocabulary: str) -> shards.Index:
+    def finish(self, tokenizer: Tokenizer) -> shards.Index:
         """Uploads the last shards. The index is the caller's to write."""
         total = self.tokens
         held_out = self._held_out
@@ -273,12 +363,15 @@ class CorpusWriter:
             self._shard.add(document)
         return shards.Index(
             demo_optax_tokens=shards.FORMAT,
-            vocabulary=vocabulary,
+            vocabulary=tokenizer.vocabulary_digest,
             dtype=self._dtype.name,  # type: ignore[arg-type]
             end_token=self._end_token,
             tokens_with_a_loss=self.progress.tokens_with_a_loss,
             chat_context=self._shard.chat_context,
             is_split_by_document=len(held_out) > 0,
-            held_out=self._shard.upload(self._store, None),
+            held_out=self._upload(None),
             shards=self.progress.shards,
+            block_tokens=shards.block_tokens(self._context),
+            largest_token=self.progress.largest_token,
+            chat_template=tokenizer.template_digest if self.progress.has_chats else None,
         )

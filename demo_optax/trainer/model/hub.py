@@ -8,6 +8,7 @@ from pathlib import Path
 import huggingface_hub
 import huggingface_hub.utils
 
+_TEMPLATE = "chat_template.jinja"
 # All that transformers reads beside the weights, and the terms that must travel with a model.
 _SMALL_FILES = (
     "config.json",
@@ -16,7 +17,7 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    _TEMPLATE,
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
@@ -35,7 +36,7 @@ def is_small_file(name: str) -> bool:
     return bool(is_plain) and any(fnmatch.fnmatchcase(name, pattern) for pattern in _SMALL_FILES)
 
 
-def _fetch(model: str, names: list[str]) -> Path:
+def _fetch(model: str, names: list[str], flag: str = "--model") -> Path:
     """A folder with those of the files that the model has."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder
@@ -43,7 +44,7 @@ def _fetch(model: str, names: list[str]) -> Path:
         return Path(huggingface_hub.snapshot_download(model, allow_patterns=names))
     except (OSError, ValueError) as error:
         raise ValueError(
-            f"--model {model} is no folder, and the hub did not give it "
+            f"{flag} {model} is no folder, and the hub did not give it "
             f"({str(error).strip().splitlines()[0]}). Check its name, which has the form "
             "OWNER/MODEL. For a gated model, accept its licence and run `hf auth login`."
         ) from None
@@ -60,6 +61,40 @@ def small_files(model: str) -> dict[str, bytes]:
             )
     paths = sorted(path for path in folder.iterdir() if is_small_file(path.name) and path.is_file())
     return {path.name: path.read_bytes() for path in paths}
+
+
+def template_in(files: dict[str, bytes]) -> bytes | None:
+    """Returns a model's chat template, from wherever transformers would take it."""
+    if _TEMPLATE in files:
+        return files[_TEMPLATE]
+    found = json.loads(files.get("tokenizer_config.json", b"{}")).get("chat_template")
+    if isinstance(found, list):
+        found = next((x["template"] for x in found if x["name"] == "default"), None)
+    return found.encode() if found else None
+
+
+def chat_template(name: str) -> bytes:
+    """Reads `--chat-template`, which is a Jinja file, or a model that has one."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        try:
+            return path.read_text(encoding="utf-8-sig").encode()
+        except UnicodeError:
+            raise ValueError(f"--chat-template {name} is not UTF-8. Save it as that.") from None
+    if path.suffix in (".jinja", ".j2"):
+        raise ValueError(f"--chat-template {name} does not exist. Give a Jinja file, or a model.")
+    names = [_TEMPLATE, "tokenizer_config.json"]
+    with huggingface_hub.utils.disable_progress_bars():
+        folder = _fetch(name, names, "--chat-template")
+    found = template_in({x: (folder / x).read_bytes() for x in names if (folder / x).is_file()})
+    if found is None:
+        raise ValueError(f"--chat-template {name} has no chat template. Give an Instruct model.")
+    return found
+
+
+def with_chat_template(files: dict[str, bytes], name: str | None) -> dict[str, bytes]:
+    """transformers prefers that file to a template in tokenizer_config.json."""
+    return files if name is None else files | {_TEMPLATE: chat_template(name)}
 
 
 def write_small_files(folder: Path, files: dict[str, bytes]) -> None:

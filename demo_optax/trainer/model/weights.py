@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -18,6 +19,7 @@ from demo_optax.trainer.model import architecture, hub, network
 from demo_optax.trainer.model.architecture import Architecture
 from demo_optax.trainer.model.network import Params
 
+_SCRATCH = ".export-"
 EMBED = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 _OUTSIDE = {"embed": EMBED, "norm": "model.norm.weight", "head": HEAD}
@@ -161,20 +163,43 @@ def zeros(shapes: Params) -> Params:
     return jax.tree.map(lambda x: _placed(np.broadcast_to(np.float32(0), x.shape), x), shapes)
 
 
+def check_is_free(out: Path) -> None:
+    """Refuses a folder that `write` could not fill. It makes the folders above it."""
+    # A new file system has the first, and an export that was killed has left the second.
+    leftovers = ("lost+found", _SCRATCH)
+    if out.exists() and (
+        not out.is_dir() or any(not x.name.startswith(leftovers) for x in out.iterdir())
+    ):
+        raise ValueError(f"{out} is in the way. Give a new or an empty folder.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(out if out.exists() else out.parent, os.W_OK):
+        raise ValueError(f"{out} cannot be written. Give a folder that you may write to.")
+
+
+def _without_code(config: dict[str, Any]) -> bytes:
+    """`auto_map` names Python files, which an export never has."""
+    return json.dumps({k: x for k, x in config.items() if k != "auto_map"}, indent=2).encode()
+
+
 def write(out: Path, params: Params, files: dict[str, bytes], dtype: str) -> None:
-    """A folder that transformers loads. It appears whole, or not at all."""
+    """Writes a folder that transformers loads. It has no config.json until it is whole."""
     config = json.loads(files["config.json"])
     if config["model_type"] in architecture.WITH_IMAGES:
         config = architecture.text_config(files["config.json"]).to_dict()
     config |= {"dtype": dtype, "torch_dtype": dtype}
     stacks = _stacks(architecture.read(files["config.json"]))
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
+    files = files | {"config.json": _without_code(config)}
+    if b"auto_map" in files.get("tokenizer_config.json", b""):
+        files["tokenizer_config.json"] = _without_code(json.loads(files["tokenizer_config.json"]))
+    check_is_free(out)
+    # A folder that exists may be a mount point, which nothing can be renamed to or into.
+    exists = out.exists()
+    for stale in out.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(stale)
+    with tempfile.TemporaryDirectory(dir=out if exists else out.parent, prefix=_SCRATCH) as scratch:
         folder = Path(scratch, "model")
         folder.mkdir()
-        hub.write_small_files(
-            folder, files | {"config.json": json.dumps(config, indent=2).encode()}
-        )
+        hub.write_small_files(folder, files)
         weight_map: dict[str, str] = {}
 
         def save(number: int, tensors: dict[str, np.ndarray]) -> None:
@@ -194,4 +219,8 @@ def write(out: Path, params: Params, files: dict[str, bytes], dtype: str) -> Non
         size = jnp.dtype(dtype).itemsize * sum(x.size for x in jax.tree.leaves(params))
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / hub.INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
-        folder.replace(out)
+        if not exists:
+            folder.replace(out)
+            return
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == "config.json"):
+            path.replace(out / path.name)
