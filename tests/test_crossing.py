@@ -9,6 +9,8 @@ from flax.training.dynamic_scale import DynamicScale
 from jax.sharding import PartitionSpec as P
 
 import demo_optax as dx
+from demo_optax._base import _scopes
+from demo_optax.analysis.traffic import read
 from tests.helpers import make_mesh
 
 pytestmark = pytest.mark.filterwarnings("error:.*across the worker axis")
@@ -29,7 +31,13 @@ def loss(params, x):
     return jnp.mean(jnp.tanh(x @ params["v"]) @ params["w"])
 
 
-def compile_step(mesh, tx, params=REPLICATED, state=lambda spec: spec, returned=None):
+def for_the_cpu(step, *args):
+    return step.lower(*args).compile()
+
+
+def compile_step(
+    mesh, tx, params=REPLICATED, state=lambda spec: spec, returned=None, compiler=for_the_cpu
+):
     """`state` changes each of the state's right specs, and `returned` does so for the result."""
     tx = dx.distribute(tx, mesh, "dp")
 
@@ -38,19 +46,14 @@ def compile_step(mesh, tx, params=REPLICATED, state=lambda spec: spec, returned=
         updates, opt_state = tx.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), opt_state, losses.mean()
 
-    def shapes(tree, specs):
-        return jax.tree.map(
-            lambda spec, x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=spec),
-            jax.tree.broadcast(specs, tree),
-            tree,
-        )
-
     right = dx.state_specs(tx, PARAMS)
     with jax.set_mesh(mesh):
-        opt_state = shapes(jax.eval_shape(tx.init, PARAMS), jax.tree.map(state, right))
+        opt_state = jax.eval_shape(tx.init, PARAMS)
         outputs = (params, jax.tree.map(returned or state, right), P())
         step = jax.jit(step, out_shardings=outputs)
-        return step.lower(shapes(PARAMS, params), opt_state, shapes(BATCH, P("dp"))).compile()
+        inputs = (params, jax.tree.map(state, right), P("dp"))
+        args = dx.gpus.on_mesh((PARAMS, opt_state, BATCH), mesh, inputs)
+        return compiler(step, *args)
 
 
 def replicated(spec):
@@ -92,6 +95,13 @@ def test_parameters_that_are_typed_with_the_worker_axis_are_refused():
         compile_step(make_mesh(True, dp=2), DEMO, params=P("dp"))
 
 
+def test_a_program_that_only_takes_the_gradients_is_reported_too():
+    mesh = make_mesh(dp=2)
+    params, batch = dx.gpus.on_mesh((PARAMS, BATCH), mesh, P("dp"))
+    with pytest.warns(UserWarning, match="parameters are sharded over 'dp'"):
+        jax.jit(dx.worker_grads(loss, mesh, "dp")).lower(params, None, batch).compile()
+
+
 def test_a_program_from_the_compilation_cache_is_reported_too():
     for _ in range(2):
         with pytest.warns(UserWarning, match="across the worker axis"):
@@ -113,3 +123,18 @@ def test_gradients_that_dynamic_scale_averages_under_pmap_are_reported(tx):
     lower(None).compile()
     with pytest.warns(UserWarning, match=r"(?s)across the worker axis.*DynamicScale"):
         lower("dp").compile()
+
+
+@pytest.mark.skipif(bool(dx.gpus.missing_packages()), reason="the GPU compiler is absent")
+@pytest.mark.parametrize("name", ["demo", "onebit_adam"])
+def test_a_gpus_compiler_keeps_the_scope_of_the_exchange(name):
+    """It merges and splits collectives, and an unmarked one of ours would get the warning."""
+
+    def others(**wrong):
+        mesh = dx.gpus.mesh(dp=2, fsdp=2)
+        text = compile_step(mesh, OPTIMIZERS[name], compiler=dx.gpus.compile, **wrong).as_text()
+        assert _scopes.WORKERS_PREFIX in text
+        return read(text, dict(mesh.shape), [], _scopes.EXCHANGE).select(axis="dp").bytes
+
+    assert others() <= 4  # The loss.
+    assert others(state=replicated) > 128 * 128

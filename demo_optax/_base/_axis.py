@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from demo_optax._base import _compat, _exchange_scope, _usage
+from demo_optax._base import _compat, _scopes, _usage
 from demo_optax._base._types import Tree
 
 # One mesh axis, or several whose product counts the workers.
@@ -99,12 +99,12 @@ def _alone(axis_name: AxisName) -> bool:
 
 
 def mean(tree: Tree, axis_name: AxisName) -> Tree:
-    with _exchange_scope.around(parts(axis_name)):
+    with _scopes.exchange(parts(axis_name)):
         return tree if _alone(axis_name) else lax.pmean(tree, axis_name)
 
 
 def total(tree: Tree, axis_name: AxisName) -> Tree:
-    with _exchange_scope.around(parts(axis_name)):
+    with _scopes.exchange(parts(axis_name)):
         return tree if _alone(axis_name) else lax.psum(tree, axis_name)
 
 
@@ -112,7 +112,7 @@ def all_gather(x: jax.Array, axis_name: AxisName) -> jax.Array:
     """Stacks every worker's `x`. The result is typed as the same on all of them."""
     if axis_name is None:
         return x[None]
-    with _exchange_scope.around(parts(axis_name)):
+    with _scopes.exchange(parts(axis_name)):
         if tracks_variance(axis_name):
             return lax.all_gather(vary(x, axis_name), axis_name, to="invarying")
         return lax.all_gather(x, axis_name)
@@ -120,5 +120,5 @@ def all_gather(x: jax.Array, axis_name: AxisName) -> jax.Array:
 
 def all_to_all(x: jax.Array, axis_name: AxisName) -> jax.Array:
     """Sends row j to worker j, and returns the rows received, in worker order."""
-    with _exchange_scope.around(parts(axis_name)):
+    with _scopes.exchange(parts(axis_name)):
         return x if axis_name is None else lax.all_to_all(x, axis_name, 0, 0)

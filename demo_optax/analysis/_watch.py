@@ -15,7 +15,7 @@ import warnings
 import jax
 import numpy as np
 
-from demo_optax._base import _exchange_scope
+from demo_optax._base import _scopes
 from demo_optax.analysis import traffic
 from demo_optax.analysis.report import Collective
 
@@ -31,7 +31,7 @@ def start() -> None:
 
 
 def _after_compiling(event: str, duration_secs: float, **kwargs: str | int) -> None:
-    if event != _COMPILED or not _exchange_scope.TRACED:
+    if event != _COMPILED or not _scopes.TRACED:
         return
     try:
         message = _check_the_newest(str(kwargs.get("fun_name", "This step")))
@@ -51,15 +51,13 @@ def _check_the_newest(name: str) -> str | None:
     if re.sub(r"[\W_]", "", module.name) != re.sub(r"[\W_]", "", name):
         return None
     text = module.to_string()
-    scope = re.search(_exchange_scope.PREFIX + r"\w{8}", text)
-    if not scope or scope[0] not in _exchange_scope.TRACED:
+    scope = re.search(_scopes.WORKERS_PREFIX + r"\w{8}", text)
+    if not scope or scope[0] not in _scopes.TRACED:
         return None
-    workers = _exchange_scope.TRACED[scope[0]]
+    workers = _scopes.TRACED[scope[0]]
     if f"num_partitions={math.prod(size for _, size in workers.mesh)}" not in text:
         return None
-    others = traffic.read(
-        text, dict(workers.mesh), _worker_of_each(workers), _exchange_scope.PREFIX
-    )
+    others = traffic.read(text, dict(workers.mesh), _worker_of_each(workers), _scopes.EXCHANGE)
     crossing = [c for c in others.collectives if set(c.axes) & set(workers.axes)]
     returned = executable.get_compiled_memory_stats().output_size_in_bytes
     if sum(map(_received, crossing)) <= max(_TOLERATED_SHARE * returned, _TOLERATED_BYTES):
@@ -67,7 +65,7 @@ def _check_the_newest(name: str) -> str | None:
     return _message(name, crossing, workers.axes)
 
 
-def _worker_of_each(workers: _exchange_scope.Workers) -> list[int]:
+def _worker_of_each(workers: _scopes.Workers) -> list[int]:
     """Returns each device's worker, which on TPUs stands for its slice."""
     shape = [size if name in workers.axes else 1 for name, size in workers.mesh]
     indices = np.arange(math.prod(shape)).reshape(shape)

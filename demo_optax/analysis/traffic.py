@@ -74,7 +74,7 @@ def read(
 ) -> Traffic:
     """Reads a program's text. `slices` has the slice of each device, in the order of the mesh.
 
-    Collectives that were traced under a named scope that starts with `without_scope` are left out.
+    Collectives that were traced under the named scope `without_scope` are left out.
     """
     reader = _Reader(text, mesh, slices, without_scope)
     found = tuple(reader.walk(reader.entry, (), 1, Work()))
@@ -106,9 +106,11 @@ class _Reader:
             overlap = windows.get(instruction.name, work)
             if found := self._collective(instruction):
                 kind, groups = found
-                is_left_out = self.without_scope and self.without_scope in instruction.attributes
-                if (devices := max(len(set(group)) for group in groups)) > 1 and not is_left_out:
-                    arrays = instruction.operands[: 1 if instruction.opcode == "send" else None]
+                arrays = instruction.operands
+                if self.without_scope:
+                    arrays = instruction.operands_outside(self.without_scope)
+                if (devices := max(len(set(group)) for group in groups)) > 1 and arrays:
+                    arrays = arrays[: 1 if instruction.opcode == "send" else None]
                     size = sum(computation[operand].bytes for operand in arrays)
                     where = (kind, self._axes(groups), devices)
                     yield Collective(*where, size, "/".join(path), times, *overlap)

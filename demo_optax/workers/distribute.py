@@ -13,7 +13,7 @@ import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from demo_optax._base import _axis, _checks, _compat, _exchange_scope, _trees, _usage
+from demo_optax._base import _axis, _checks, _compat, _scopes, _trees, _usage
 from demo_optax._base._types import ExtraArgs, Leaves, PyTree
 from demo_optax._layout import _devices, _labels, _shards, _specs
 from demo_optax.workers import _flax, _probe, _replicas
@@ -231,7 +231,7 @@ class Distributor:
 
         inner = _trees.refill(placement.state, on_own_leaves(_without_worker_axis, state))
         known = _devices.using(jax.sharding.get_abstract_mesh(), placement.worker.splits)
-        scope = _exchange_scope.around(_axis.parts(self.axis_name))
+        scope = _scopes.exchange(_axis.parts(self.axis_name))
         with _shards.inside(placement.worker), known, scope:
             grads = _replicas.agree(grads, placement.worker)
             updates, inner = self.tx.update(grads, inner, params, **_trees.reveal(extra_args))

@@ -9,7 +9,7 @@ import optax
 from jax.extend import core
 from jax.sharding import PartitionSpec as P
 
-from demo_optax._base import _axis, _checks, _compat, _trees, _usage
+from demo_optax._base import _axis, _checks, _compat, _scopes, _trees, _usage
 from demo_optax._base._types import ArrayOrShape, Leaves, PyTree
 from demo_optax._layout import _shards, _specs
 from demo_optax.workers import _jaxprs, _offsets, _replay, _streams, _tracing
@@ -167,7 +167,8 @@ def worker_grads(
             key = None if key is None else jax.random.fold_in(key, index[0])
             leaves = jax.tree.leaves(((params, args, key), batch))
             replay = _replay.Replay(worker_axes)
-            results = replay.run(traced.jaxpr.jaxpr, _trees.reveal(closed_over), *leaves)
+            with _scopes.on_workers(worker_axes):
+                results = replay.run(traced.jaxpr.jaxpr, _trees.reveal(closed_over), *leaves)
             return [jnp.asarray(result)[None] for result in results]
 
         def on_mesh(for_all: PyTree, offsets: _offsets.Offsets, batch: PyTree) -> Leaves:

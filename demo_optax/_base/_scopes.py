@@ -1,12 +1,14 @@
-"""A named scope that tells an optimizer's own collectives from the others in a compiled step."""
+"""Named scopes by which a compiled step shows its workers, and the optimizer's own collectives."""
 
 import contextlib
 import hashlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 
-PREFIX = "dx_exchange_"
+WORKERS_PREFIX = "dx_workers_"
+EXCHANGE = "dx_exchange"
 
 
 class Workers(NamedTuple):
@@ -16,17 +18,24 @@ class Workers(NamedTuple):
     axes: tuple[str, ...]
 
 
-# What each scope that this process has traced stands for, by its name.
+# What each scope of workers that this process has traced stands for, by its name.
 TRACED: dict[str, Workers] = {}
 
 
-def around(worker_axes: tuple[str, ...]) -> contextlib.AbstractContextManager[object]:
+def on_workers(worker_axes: tuple[str, ...]) -> contextlib.AbstractContextManager[object]:
     """Returns the scope for workers on manual axes of the current mesh, and otherwise none."""
     mesh = jax.sharding.get_abstract_mesh()
     if not worker_axes or not set(worker_axes) <= set(mesh.manual_axes):
         return contextlib.nullcontext()
     workers = Workers(tuple(mesh.shape.items()), worker_axes)
     # The name is the same in every process, since a program may come from the compilation cache.
-    name = PREFIX + hashlib.sha256(repr(workers).encode()).hexdigest()[:8]
+    name = WORKERS_PREFIX + hashlib.sha256(repr(workers).encode()).hexdigest()[:8]
     TRACED[name] = workers
     return jax.named_scope(name)
+
+
+@contextlib.contextmanager
+def exchange(worker_axes: tuple[str, ...]) -> Iterator[None]:
+    """Marks the collectives in this block as an optimizer's own."""
+    with on_workers(worker_axes), jax.named_scope(EXCHANGE):
+        yield
