@@ -134,7 +134,7 @@ def test_a_gpus_compiler_keeps_the_scope_of_the_exchange(name):
         mesh = dx.gpus.mesh(dp=2, fsdp=2)
         text = compile_step(mesh, OPTIMIZERS[name], compiler=dx.gpus.compile, **wrong).as_text()
         assert _scopes.WORKERS_PREFIX in text
-        return read(text, dict(mesh.shape), [], _scopes.EXCHANGE).select(axis="dp").bytes
+        return read(text, dict(mesh.shape), [], without_exchange=True).select(axis="dp").bytes
 
     assert others() <= 4  # The loss.
     assert others(state=replicated) > 128 * 128

@@ -42,16 +42,6 @@ class Instruction:
     def callees(self) -> list[str]:
         return _NAME.findall(" ".join(sum(_CALLEES.findall(self.attributes), ())))
 
-    def operands_outside(self, scope: str) -> list[str]:
-        """Returns a collective's operands, less those that it sends under a named scope."""
-        name = self.attribute(r'op_name="(.*?)"') or ""
-        # Where XLA has combined collectives, the name is "common/(first:second)".
-        if merged := re.fullmatch(r"(.*?/)?\((.*:.*)\)", name):
-            names = [(merged[1] or "") + own for own in merged[2].split(":")]
-            if len(names) == len(self.operands):
-                return [x for x, own in zip(self.operands, names, strict=True) if scope not in own]
-        return [] if scope in name else self.operands
-
     @property
     def trips(self) -> int:
         """How often it runs its callees. A loop of unknown length counts once."""

@@ -17,7 +17,7 @@ import numpy as np
 
 from demo_optax._base import _scopes
 from demo_optax.analysis import traffic
-from demo_optax.analysis.report import Collective
+from demo_optax.analysis.report import Traffic
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 # A step returns its parameters and state. Losses and BatchNorm's statistics are a far smaller part.
@@ -57,12 +57,19 @@ def _check_the_newest(name: str) -> str | None:
     workers = _scopes.TRACED[scope[0]]
     if f"num_partitions={math.prod(size for _, size in workers.mesh)}" not in text:
         return None
-    others = traffic.read(text, dict(workers.mesh), _worker_of_each(workers), _scopes.EXCHANGE)
-    crossing = [c for c in others.collectives if set(c.axes) & set(workers.axes)]
+
+    def read(without_exchange: bool) -> Traffic:
+        found = traffic.read(text, dict(workers.mesh), _worker_of_each(workers), without_exchange)
+        return found.select(axis=workers.axes)
+
+    others = read(without_exchange=True)
     returned = executable.get_compiled_memory_stats().output_size_in_bytes
-    if sum(map(_received, crossing)) <= max(_TOLERATED_SHARE * returned, _TOLERATED_BYTES):
+    if others.received <= max(_TOLERATED_SHARE * returned, _TOLERATED_BYTES):
         return None
-    return _message(name, crossing, workers.axes)
+    if _scopes.EXCHANGE in text and read(without_exchange=False) == others:
+        # XLA has merged the exchange into another all-reduce, and kept only that one's name.
+        return None
+    return _message(name, others, workers.axes)
 
 
 def _worker_of_each(workers: _scopes.Workers) -> list[int]:
@@ -72,18 +79,14 @@ def _worker_of_each(workers: _scopes.Workers) -> list[int]:
     return np.broadcast_to(indices, [size for _, size in workers.mesh]).ravel().tolist()
 
 
-def _received(collective: Collective) -> int:
-    return collective.received * collective.times
-
-
-def _message(name: str, crossing: list[Collective], worker_axes: tuple[str, ...]) -> str:
+def _message(name: str, crossing: Traffic, worker_axes: tuple[str, ...]) -> str:
     axis = worker_axes[0] if len(worker_axes) == 1 else worker_axes
-    largest = max(crossing, key=_received)
+    largest = max(crossing.collectives, key=lambda x: x.received * x.times)
     return (
-        f"{name} sends {sum(map(_received, crossing)):,} bytes to each device across the worker "
+        f"{name} sends {crossing.received:,} bytes to each device across the worker "
         f"axis {axis!r}, besides the optimizer's exchange. The largest part is "
-        f"{_received(largest):,} bytes of {largest.kind}, and demo_optax.traffic lists them all. "
-        "The usual causes are these.\n"
+        f"{largest.received * largest.times:,} bytes of {largest.kind}, and demo_optax.traffic "
+        "lists them all. The usual causes are these.\n"
         f"- The parameters are sharded over {axis!r}. Each worker needs a whole copy.\n"
         "- The optimizer's state is replicated, or sharded by a rule for parameters. Give jit "
         "demo_optax.state_specs(tx, params) for it. Linen's logical rules need "

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from demo_optax._base import _scopes
 from demo_optax._compiler import _branches
 from demo_optax.analysis import _hlo
 from demo_optax.analysis._overlap import Matmuls, Work
@@ -70,25 +71,35 @@ def traffic(compiled: jax.stages.Compiled) -> Traffic:
 
 
 def read(
-    text: str, mesh: dict[str, int], slices: list[int], without_scope: str | None = None
+    text: str, mesh: dict[str, int], slices: list[int], without_exchange: bool = False
 ) -> Traffic:
     """Reads a program's text. `slices` has the slice of each device, in the order of the mesh.
 
-    Collectives that were traced under the named scope `without_scope` are left out.
+    `without_exchange` leaves out what the optimizers themselves send.
     """
-    reader = _Reader(text, mesh, slices, without_scope)
+    reader = _Reader(text, mesh, slices, without_exchange)
     found = tuple(reader.walk(reader.entry, (), 1, Work()))
     flops = reader.matmuls.of_computation(reader.entry).flops
     return Traffic(found, tuple(dict.fromkeys(reader.branches)), tuple(mesh), flops)
+
+
+def _outside_the_exchange(
+    kind: str, collective: _hlo.Instruction, computation: _hlo.Computation
+) -> list[str]:
+    """Returns those of a collective's operands that are not an optimizer's payload."""
+    if kind == "all-gather" and len(collective.operands) > 1:
+        # XLA has combined several, and their names may be lost. Payloads are gathered as integers.
+        return [x for x in collective.operands if not re.match(r"[su]\d", computation[x].type)]
+    return [] if _scopes.EXCHANGE in collective.attributes else collective.operands
 
 
 class _Reader:
     """Finds the collectives in a compiled program's text, with their sizes and axes."""
 
     def __init__(
-        self, text: str, mesh: dict[str, int], slices: list[int], without_scope: str | None
+        self, text: str, mesh: dict[str, int], slices: list[int], without_exchange: bool
     ) -> None:
-        self.without_scope = without_scope
+        self.without_exchange = without_exchange
         self.computations, self.entry = _hlo.parse(text)
         self.mesh = mesh
         self.slices = slices
@@ -107,8 +118,8 @@ class _Reader:
             if found := self._collective(instruction):
                 kind, groups = found
                 arrays = instruction.operands
-                if self.without_scope:
-                    arrays = instruction.operands_outside(self.without_scope)
+                if self.without_exchange:
+                    arrays = _outside_the_exchange(kind, instruction, computation)
                 if (devices := max(len(set(group)) for group in groups)) > 1 and arrays:
                     arrays = arrays[: 1 if instruction.opcode == "send" else None]
                     size = sum(computation[operand].bytes for operand in arrays)

@@ -49,9 +49,9 @@ def _convolution_specs(params: dict[str, Any], input_shape: tuple[int, ...]) -> 
     splits_groups = examples % devices and not _count_groups(params) % devices
     by_example, by_group = (None, axes) if splits_groups else (axes, None)
     # These are the first two dimensions that the dimension numbers list for each array.
-    entries = ((by_example, by_group), (by_group, None), (by_example, by_group))
+    entries = [[by_example, by_group], [by_group, None], [by_example, by_group]]
     if is_kernels_gradient:
-        entries = ((by_group, by_example), (by_group, by_example), (None, by_group))
+        entries = [[by_group, by_example], [by_group, by_example], [None, by_group]]
     specs = []
     for dims, first_two in zip(numbers, entries, strict=True):
         by_dim = dict(zip(dims, first_two, strict=False))
