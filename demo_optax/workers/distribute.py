@@ -13,7 +13,7 @@ import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from demo_optax._base import _axis, _checks, _compat, _scopes, _trees, _usage
+from demo_optax._base import _axis, _checks, _compat, _param_maps, _scopes, _trees, _usage
 from demo_optax._base._types import ExtraArgs, Leaves, PyTree
 from demo_optax._layout import _devices, _labels, _shards, _specs
 from demo_optax.workers import _flax, _probe, _replicas
@@ -115,6 +115,8 @@ class Distributor:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
     def init(self, params: optax.Params) -> optax.OptState:
+        if _param_maps.is_placeholder(params):
+            return _param_maps.outline(self.tx.init(params))
         if _axis.is_manual(self.axis_name):
             raise ValueError(
                 "Call a distributed optimizer's init outside shard_map, and pass the state in with "

@@ -115,6 +115,13 @@ def test_tree_map_params_finds_what_is_kept_for_each_parameter(name):
     assert_params_are_mapped(tx, state)
 
 
+@every_transformation
+@pytest.mark.long
+def test_tree_map_params_on_a_distributed_optimizer(name):
+    tx = dx.distribute(make(name, axis_name="dp"), make_mesh(dp=2), "dp")
+    assert_params_are_mapped(tx, jax.eval_shape(tx.init, PARAMS))
+
+
 def test_tree_map_params_takes_options_that_are_trees_and_keeps_the_labels_of_layers():
     mask = {name: name == "kernel" for name in SHAPES}
     numbers = dict.fromkeys(SHAPES) | {"kernel": optax.contrib.MuonDimensionNumbers()}
