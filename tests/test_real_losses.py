@@ -260,6 +260,30 @@ def test_a_kernel_in_a_shard_map_that_holds_the_mesh_moves_no_rows():
     assert not dx.traffic(step).collectives
 
 
+@jax.custom_vjp
+def scaled(x, factor):
+    return x * factor
+
+
+scaled.defvjp(lambda x, factor: (scaled(x, factor), factor), lambda f, grad: (3 * f * grad, None))
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_the_gradients_can_be_differentiated_through_custom_rules(explicit):
+    def loss(params, x):
+        y = jax.nn.relu(jax.nn.softplus(x @ params["w"]) - 1)
+        return jnp.mean(scaled(y, jnp.int32(2)) ** 2)
+
+    def second_derivative(grad_fn):
+        return jax.jit(jax.grad(lambda params: jnp.sum(grad_fn(params)["w"] * PARAMS["w"])))(PARAMS)
+
+    expected = second_derivative(lambda params: jax.grad(loss)(params, BATCH))
+    with jax.set_mesh(mesh := make_mesh(explicit, dp=2, fsdp=2)):
+        grad_fn, batch = dx.worker_grads(loss, mesh, "dp"), jax.device_put(BATCH, ROWS)
+        actual = second_derivative(lambda params: grad_fn(params, None, batch)[1])
+    assert_close(actual["w"] / 2, expected["w"], atol=1e-4)
+
+
 def test_a_loss_may_average_over_the_workers_itself():
     def loss(params, x):
         return plain_loss(params, x - jax.lax.pmean(x.mean(axis=0), "dp"))

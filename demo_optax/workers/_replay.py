@@ -24,7 +24,7 @@ from jax.sharding import PartitionSpec as P
 from demo_optax._base import _compat, _trees
 from demo_optax._base._types import Leaves
 from demo_optax._layout import _shards
-from demo_optax.workers import _convolutions, _inner_maps, _jaxprs, _lookups
+from demo_optax.workers import _convolutions, _custom_derivatives, _inner_maps, _jaxprs, _lookups
 
 # They change only a value's type.
 _CASTS = ("reshard", "mesh_cast", "pvary")
@@ -74,6 +74,8 @@ class Replay:
             return inputs
         if primitive.name == "shard_map":
             return self._shard_map(equation, inputs)
+        if primitive.name in _custom_derivatives.PRIMITIVES:
+            return _custom_derivatives.bind(equation, self.run, inputs)
         if primitive.name == "sharding_constraint":
             return [self._constrain(inputs[0], equation.outvars[0].aval, params["sharding"])]
         params = {name: self._param(primitive.name, name, x) for name, x in params.items()}
