@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 
@@ -26,6 +27,8 @@ def main(argv: list[str] | None = None) -> None:
     for name, does in _COMMANDS.items():
         commands.add_parser(name, help=does)
     command = parser.parse_args(argv[:1]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A log's encoding may lack a user's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # transformers would say that it has found no PyTorch, which we do not need.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # Each part is imported only if it is wanted, since it may not be installed.

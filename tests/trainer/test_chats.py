@@ -230,11 +230,12 @@ def test_answers_that_are_bad_or_lack_their_question_have_no_loss_and_are_counte
         assert learnt(turns("a", "bad", **mark) + turns("b", "good", weight=1)) == ["good"]
     for label in (False, "False"):
         assert learnt({"prompt": "a", "completion": "bad", "label": label}) == []
+    assert learnt({"messages": turns("a", "bad"), "weight": 0}) == []
     assert learnt({"prompt": turns("a", "given", "b"), "completion": "good"}) == ["good"]
     assert learnt(turns("a", "Hello", "b", "good", "c", " ")[1:]) == ["good"]
     assert learnt(turns("a", "good", "b", "long " * 50, "c", "late"), context=64) == ["good"]
     assert counts == {
-        "answers that are marked as not to be learnt": 6,
+        "answers that are marked as not to be learnt": 7,
         "answers with no question": 1,
         "answers that are empty": 1,
         "answers that do not fit into --context 64 with their prompts": 2,
@@ -264,10 +265,11 @@ NO_CALLS = template(start="{{ tools }}")
         (PLAIN, turns("a", "b", weight=0.5), "0.5 as a message's weight"),
         (PLAIN, turns("a\ud83d", "b"), "half of a surrogate pair"),
         (PLAIN, {"messages": CHAT[:4], "chosen": "a"}, "a chosen and a rejected answer"),
+        (PLAIN, {"question": "a", "choices": ["b"], "answer": 0}, "choices beside its question"),
         (PLAIN, {"messages": CHAT, "images": ["a.jpg"]}, "only text can be trained on"),
         (PLAIN, {"messages": CHAT, "chat_template_kwargs": {"chat_template": ""}}, "sets 'chat_"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_chat_that_would_be_learnt_wrongly_is_refused_with_its_line(text, record, message):
     with pytest.raises(ValueError, match=f"line 1, .*{message}"):

@@ -77,6 +77,7 @@ def test_the_tokens_are_those_of_transformers_in_any_format(tmp_path, monkeypatc
         "utf-16.jsonl": LINES.decode().encode("utf-16"),
         "pretty.json": "\n".join(json.dumps(x, indent=1) for x in RECORDS).encode(),
         "odd.json": json.dumps([x | {"id": 2**64, "score": np.nan} for x in RECORDS]).encode(),
+        "pandas.jsonl": as_lines(x | {"messages": np.nan} for x in [{"text": np.nan}, *RECORDS]),
         "no chat.jsonl": as_lines(x | {"messages": []} for x in RECORDS),
         os.fsdecode(b"caf\xe9 \x1b[2J.jsonl.gz"): gzip.compress(LINES),
         "a.tsv.gz": gzip.compress(delimited("\t")),
@@ -116,7 +117,7 @@ def test_a_tsv_has_one_document_in_each_row_however_it_quotes(sentences, quoting
 
 @pytest.mark.parametrize("text", ["a; b", "'Tis the dogs'", "a|b\tc", "# a"])
 def test_a_csvs_text_is_not_taken_for_its_dialect(text, tmp_path):
-    for header, row in {"text": text, "text,id": f"{text},1"}.items():
+    for header, row in {"text": text, "text,id": f"{text},1", "id, text": f"1, {text}"}.items():
         path = saved(tmp_path, "a.csv", (header + f"\n{row}" * 9).encode())
         assert ["".join(x.parts) for x in records.read(path, None)] == [text] * 9
 
@@ -341,6 +342,7 @@ def test_it_is_read_once_and_a_damaged_cache_is_made_again(tmp_path, monkeypatch
         ("a.jsonl", b'{"text": ["a"]}', "must be text, or a chat"),
         ("a.jsonl", b'{"messages": [{"from": "gpt"}]}', 'assistant with no "content"'),
         ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3, cannot be read: it has 3 fields"),
+        ("a.csv", b"My title,\nid,text\n", "first line must name its columns"),
         ("a.csv", b"text,text\na,b\n", "names a column twice"),
         ("a.csv", b'text\n"open', "cannot be read.*must be quoted"),
         ("a.txt", b"a\n" * 70_000 + "ż".encode("cp1250"), "a.txt, line 70,001, is not UTF-8"),
@@ -350,7 +352,7 @@ def test_it_is_read_once_and_a_damaged_cache_is_made_again(tmp_path, monkeypatch
         ("a.parquet", LINES, "a.parquet cannot be read"),
         ("a.txt", b"", "a.txt holds no text"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_bad_data_is_named(name, content, message, tmp_path):
     with pytest.raises(ValueError, match=message):

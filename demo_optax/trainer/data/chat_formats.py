@@ -90,7 +90,7 @@ def _objects(value: Any, place: str, what: str) -> list[dict[str, Any]]:
 
 
 def _text(value: Any, place: str, what: str) -> str:
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+    if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
     if not isinstance(value, str):
         raise _refusal(place, what, value, "text")
@@ -149,7 +149,7 @@ def _is_wanted(given: dict[str, Any], place: str) -> bool:
 def _messages(given: dict[str, Any], tools: list[dict[str, Any]], place: str) -> list[Message]:
     """Converts one message. It becomes several if it holds the results of tools."""
     speaker = _first(given, "role", "from")
-    role = _ROLES.get(str(speaker).lower())
+    role = _ROLES.get(str(speaker).strip().lower())
     if role is None:
         raise _refusal(place, 'a message\'s "role"', speaker, "system, user, assistant or tool")
     content = _first(given, "content", "value")
@@ -232,7 +232,7 @@ def _is_marked_as_bad(fields: dict[str, Any], place: str) -> bool:
     label = _TRUTHS.get(label.strip().lower(), label) if isinstance(label, str) else label
     if label in (0, "0") and label is not False:
         raise _refusal(place, "its label", label, "false for a bad answer, or be renamed")
-    return label is False
+    return label is False or fields.get("weight") in (0, "0")
 
 
 def from_messages(value: Any, fields: dict[str, Any], place: str) -> Chat:
@@ -260,8 +260,11 @@ def from_messages(value: Any, fields: dict[str, Any], place: str) -> Chat:
 
 
 def _question_and_answer(fields: dict[str, Any], place: str) -> list[Any]:
+    if fields.get("choices") or fields.get("options"):
+        raise ValueError(f"{place}, has choices beside its question. Write them into the question.")
     messages = []
-    for pair in _parsed(fields.get("history"), place, "its history") or []:
+    history = _parsed(fields.get("history"), place, "its history") or []
+    for pair in history if isinstance(history, list) else [history]:
         if not isinstance(pair, list) or len(pair) != 2:
             raise _refusal(place, "a turn of its history", pair, "a question and an answer")
         messages += [{"role": "user", "content": pair[0]}, {"role": "gpt", "content": pair[1]}]
@@ -271,7 +274,7 @@ def _question_and_answer(fields: dict[str, Any], place: str) -> list[Any]:
     else:
         # Some files have both an instruction and a question.
         asked = [fields.get(name) for name in (*_QUESTION_FIELDS, *_DETAIL_FIELDS)]
-        texts = [_text(x, place, "its question") for x in asked if x and x == x]
+        texts = [_text(x, place, "its question") for x in asked if x not in (None, "")]
         messages.append({"role": "user", "content": "\n\n".join(dict.fromkeys(texts))})
     answer = _first(fields, *_ANSWER_FIELDS)
     if not isinstance(answer, list):

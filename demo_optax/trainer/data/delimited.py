@@ -17,6 +17,7 @@ _SAMPLE_CHARACTERS = 2**16
 class _Dialect(NamedTuple):
     delimiter: str
     quote: str
+    skips_spaces: bool = False
 
 
 def _rows(path: Path, dialect: _Dialect) -> Iterator[tuple[str, list[str]]]:
@@ -34,7 +35,13 @@ def _rows(path: Path, dialect: _Dialect) -> Iterator[tuple[str, list[str]]]:
 
     csv.field_size_limit(files.LONGEST_RECORD)
     quoting: Any = csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE
-    reader = csv.reader(lines(), delimiter=dialect.delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(
+        lines(),
+        delimiter=dialect.delimiter,
+        quoting=quoting,
+        skipinitialspace=dialect.skips_spaces,
+        strict=True,
+    )
     first_line = 1
     width = 0
     try:
@@ -70,7 +77,7 @@ def _likeliest(path: Path, header: str, dialects: list[_Dialect]) -> _Dialect:
     while len(sample) < _SAMPLE_CHARACTERS and (row := next(rows, "")):
         sample += row[:_SAMPLE_CHARACTERS]
     clevercsv = importlib.import_module("clevercsv.consistency")
-    theirs = [clevercsv.SimpleDialect(*dialect, "") for dialect in dialects]
+    theirs = [clevercsv.SimpleDialect(dialect.delimiter, dialect.quote, "") for dialect in dialects]
     detector = clevercsv.ConsistencyDetector()
     best = detector.get_best_dialects(detector.compute_consistency_scores(sample, theirs))
     return dialects[min(map(theirs.index, best))]
@@ -84,7 +91,7 @@ def _dialect(path: Path) -> _Dialect:
     header = next(filter(str.strip, files.lines(path)), "")
     usual = "\t" if files.ending(path) == ".tsv" else ","
     delimiters = sorted(filter(header.count, _DELIMITERS), key=lambda x: x != usual)
-    dialects = [_Dialect(delimiter, '"') for delimiter in delimiters or usual]
+    dialects = [_Dialect(x, '"', skips_spaces=f"{x} " in header) for x in delimiters or usual]
     if "\t" in (delimiters or usual):
         dialects.append(_Dialect("\t", ""))
     if len(dialects) == 1:

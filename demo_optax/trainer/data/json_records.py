@@ -10,7 +10,8 @@ from demo_optax.trainer.data import files
 from demo_optax.trainer.data.printable import printable
 
 DEEPEST_RECORD = 64
-_DECODER = json.JSONDecoder()
+# pandas writes a missing value as NaN.
+_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 _NOT_BLANK = re.compile(r"\S")
 # A number, a literal or an escape that is cut off fails at most this far before the cut.
 _LONGEST_LITERAL = 16

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import errno
 import functools
 import hashlib
 import itertools
@@ -131,7 +132,7 @@ def _encoded(
 def _check_is_empty(bucket: Bucket) -> None:
     """What an earlier call has left does not count."""
     names = bucket.listing("")
-    if shards.INDEX in names:
+    if shards.INDEX in names and shards.read_index(bucket):
         raise ValueError(
             f"{printable(bucket.label)} holds a finished corpus. Train on it, or give another "
             "--out."
@@ -161,6 +162,18 @@ def publish(bucket: Bucket, index: shards.Index, context: int) -> Corpus:
 
 def write(inputs: Inputs, bucket: Bucket) -> Corpus:
     """Goes on after the last whole shard, if an earlier call was cut off."""
+    try:
+        return _write(inputs, bucket)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OSError(
+            f"{printable(bucket.label)} was not written ({error.strerror}). Make room in TMPDIR, "
+            "which holds a shard twice. The same command then goes on."
+        ) from None
+
+
+def _write(inputs: Inputs, bucket: Bucket) -> Corpus:
     _check_is_empty(bucket)
     tokenizer = inputs.tokenizer
     end_token = tokenizer.end_token

@@ -1,5 +1,6 @@
 """From a file to its records, and from each record to a text or a chat."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,13 +84,15 @@ def _is_objects(value: Any) -> bool:
 
 def _lacks(record: dict[str, Any], column: str, place: str) -> ValueError:
     candidates = list(_columns_with_text(record))
-    # Of several fields, one alone would be answers without their questions.
-    advice = (
-        f"If its text is in {candidates[0]!r}, give that as --column"
-        if len(candidates) == 1
-        else "If it is a question and an answer, name those fields 'prompt' and 'completion'. "
-        "Otherwise name the one with the text as --column"
-    )
+    # Of several fields, one alone would be answers without their questions. A name with other
+    # characters is a title, or a header that was not split.
+    if len(candidates) == 1 and re.fullmatch(r"[\w.-]+", candidates[0].strip()):
+        advice = f"If its text is in {candidates[0]!r}, give that as --column"
+    else:
+        advice = (
+            "A table's first line must name its columns. If it has a question and an answer, name "
+            "those fields 'prompt' and 'completion'. Otherwise give the text's as --column"
+        )
     return ValueError(f"{place}, has no field {column!r}, only {list(record)!s:.200}. {advice}.")
 
 
@@ -122,7 +125,8 @@ def document(record: Any, column: str | None, place: str) -> Text | Chat | None:
     value = _field(record, column or "text", place)
     if value is None or value in ("", []):
         return None
-    if _is_objects(value) or _folded(column or "") in chat_formats.CHAT_FIELDS:
+    is_json = _folded(column or "") in chat_formats.CHAT_FIELDS and str(value).startswith("[")
+    if _is_objects(value) or is_json:
         return chat_formats.from_messages(value, fields, place)
     if not isinstance(value, str):
         raise ValueError(

@@ -139,7 +139,7 @@ class _Opener:
         return source
 
 
-def _recorded(opener: _Opener, given: list[Source], run: Run, has_own: bool) -> list[Source]:
+def _recorded(opener: _Opener, given: list[Source], run: Run, may_do_without: bool) -> list[Source]:
     """The run's shared sources, from this site's copies or else from their addresses."""
     copies = {source.corpus.digest: source for source in given}
     opener.refuse_a_change("--data", given, "New text can be given as --own-data.")
@@ -156,13 +156,14 @@ def _recorded(opener: _Opener, given: list[Source], run: Run, has_own: bool) -> 
         if source is None or source.corpus.digest != recorded.digest:
             place = recorded.address
             cause = f"is no longer at {place}" if place else "lies in its founder's own files"
-            if has_own and not given and "://" not in (place or ""):
+            if may_do_without and not given and "://" not in (place or ""):
                 log.warning(
                     "The run's shared data %s, so this site trains on its own alone.", cause
                 )
                 return []
             raise ValueError(
-                f"The run's shared data {cause}. Give a copy as --data, or give --own-data."
+                f"The run's shared data {cause}. Give a copy as --data, or give --own-data with "
+                f"--weights that has {SHARED!r} at 0."
             )
         sources.append(dataclasses.replace(source, weight=recorded.weight))
     return sources
@@ -218,18 +219,21 @@ def open_mixture(
 
     `position` is how far the site had come through its own data, if it is being resumed.
     """
+    position = position or Position()
     tokenizer = Tokenizer(run.files)
     if mixture := upgrade.fixed_mixture(site, run.record, tokenizer):
         return mixture, []
     if not run.is_founded:
         tokenizer.check_size(run.architecture.vocabulary)
-    own = _own(_Opener(site, run, tokenizer, set(position.own_rows if position else ())), site)
+    own = _own(_Opener(site, run, tokenizer, set(position.own_rows)), site)
     opener = _Opener(site, run, tokenizer, {source.digest for source in run.record.shared})
     shared = []
     if not (run.is_founded and opener.weights.get(SHARED) == 0):
         shared = opener.all_of(site.data)
         if run.is_founded:
-            shared = _recorded(opener, shared, run, has_own=bool(own))
+            # A site that has drawn shared rows would go on with another mixture.
+            has_drawn_them = position.rows > sum(position.own_rows.values())
+            shared = _recorded(opener, shared, run, bool(own) and not has_drawn_them)
     if not shared and not own:
         raise ValueError(
             "This site has no data, and the run shares none. Give --data or --own-data."

@@ -32,6 +32,10 @@ class Document(NamedTuple):
     flags: np.ndarray | None = None
 
 
+def _temporary_file() -> BinaryIO:
+    return tempfile.TemporaryFile(prefix="demo_optax-")
+
+
 def sequences(chat: Document) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     assert chat.flags is not None
     starts = 1 + np.flatnonzero(chat.flags[1:] & BEGINS_A_DOCUMENT)
@@ -58,7 +62,7 @@ def _upload(
     sha256 = hashlib.file_digest(values, lambda: hashlib.sha256(header.getvalue()))  # type: ignore[call-overload]
     shard = Shard(sha256.hexdigest(), tokens, has_flags)
     blocks_at_once = max(1, _TOKENS_AT_ONCE // length)
-    with tempfile.TemporaryFile(prefix="demo_optax-") as file:
+    with _temporary_file() as file:
         for first in range(0, shard.blocks(length), blocks_at_once):
             count = min(blocks_at_once, shard.blocks(length) - first)
             values.seek(first * length * size)
@@ -82,7 +86,7 @@ def copy(corpus: shards.Corpus, bucket: Bucket, context: int) -> shards.Index:
     length = shards.block_tokens(context)
     largest_token = 0
     for number, shard in [*enumerate(index.shards), (None, index.held_out)]:
-        with tempfile.TemporaryFile(prefix="demo_optax-") as file:
+        with _temporary_file() as file:
             for start in range(0, shard.tokens, _TOKENS_AT_ONCE):
                 part = corpus.values(
                     shard, number, start, min(start + _TOKENS_AT_ONCE, shard.tokens)
@@ -113,7 +117,7 @@ class ShardFile:
         self.largest_token = 0
         self._dtype = dtype.newbyteorder("<")
         self._end_token = end_token
-        self._file = tempfile.TemporaryFile(prefix="demo_optax-")  # noqa: SIM115
+        self._file = _temporary_file()
 
     def add(self, document: Document, begins: bool = True) -> None:
         tokens = document.tokens
