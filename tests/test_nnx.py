@@ -154,6 +154,16 @@ def test_state_that_does_not_read_the_batch_ends_as_under_flax(mesh):
     assert_equal(*(nnx.state(x, nnx.Not(nnx.RngState)) for x in (model, plain)))
 
 
+def test_state_is_kept_in_a_loss_that_averages_over_the_workers(mesh):
+    def loss(model, x):
+        model.calls[...] += 1
+        return jnp.mean(model(x - jax.lax.pmean(x, "dp")))
+
+    model, optimizer = start(mesh, SGD)
+    dx.nn.value_and_grad(loss, mesh, "dp")(model, optimizer, BATCH)
+    assert model.calls[...] == 1
+
+
 def test_the_gradients_are_for_what_the_optimizer_trains(mesh):
     model, optimizer = start(mesh, DEMO, wrt=nnx.All(nnx.Param, nnx.PathContains("kernel")))
     stepper(mesh)(model, optimizer, BATCH)

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax.extend import core
 
+from demo_optax._base import _trees
 from demo_optax._base._types import PyTree
 from demo_optax.workers import _jaxprs
+from demo_optax.workers._tracing import Traced
 
 # From a Variable's old value, and each worker's new one, to its new value.
 Combine = Callable[[jax.Array, jax.Array], jax.Array]
@@ -47,10 +48,12 @@ def update(
     args: PyTree,
     rows: Values,
     rules: Rules,
-    on_the_whole_batch: Callable[[PyTree], Values],
-    batch: PyTree,
+    trace: Callable[[list[str]], Traced],
 ) -> None:
-    """Sets each Variable of which `rows` has the workers' new values."""
+    """Sets each Variable of which `rows` has the workers' new values.
+
+    `trace(names)` traces the named Variables' new values as a function of the whole batch.
+    """
     nodes = list(_nodes(model, args))
     norms = [node for _, _, node in nodes if isinstance(node, nnx.BatchNorm)]
     statistics = {id(variable) for norm in norms for variable in (norm.mean, norm.var)}
@@ -63,29 +66,21 @@ def update(
         if combine := next((rule for fits, rule in all_rules if fits(path, variable)), None):
             values[name] = jax.tree.map(combine, variable.get_value(), rows[name])
     if left := [name for name in changed if name not in values]:
-        values |= _independent_of_the_batch(left, on_the_whole_batch, batch)
+        values |= _independent_of_the_batch(left, trace(left))
     for name, (_, variable) in changed.items():
         variable.set_value(values[name])
 
 
-def _independent_of_the_batch(
-    names: list[str], on_the_whole_batch: Callable[[PyTree], Values], batch: PyTree
-) -> Values:
+def _independent_of_the_batch(names: list[str], traced: Traced) -> Values:
     """Returns the named values as Flax would compute them, and refuses any that reads the batch.
 
-    They may depend on the batch's size, so a worker's own values would not do. The rest of this
-    second forward pass is never used, and `jit` removes it.
+    They may depend on the batch's size, so a worker's own values would not do.
     """
-
-    def named_values(batch: PyTree) -> Values:
-        values = on_the_whole_batch(batch)
-        return {name: values[name] for name in names}
-
-    traced, shapes = jax.make_jaxpr(named_values, return_shape=True)(batch)
-    owners = [path[0].key for path, _ in jax.tree.leaves_with_path(shapes)]
-    if any(_jaxprs.inputs_read(traced.jaxpr)):
+    jaxpr = traced.jaxpr.jaxpr
+    owners = [path[0].key for path, _ in jax.tree.leaves_with_path(traced.results)]
+    if any(_jaxprs.inputs_read(jaxpr)):
         for name in names:
-            if any(_jaxprs.inputs_read(traced.jaxpr, [owner == name for owner in owners])):
+            if any(_jaxprs.inputs_read(jaxpr, [owner == name for owner in owners])):
                 raise ValueError(
                     f"loss_fn changes {name} by the batch's values, so each worker has its own "
                     "result, and only you know whether they add up or average. Give value_and_grad "
@@ -93,5 +88,4 @@ def _independent_of_the_batch(
                     "class. For a running count, combine is `lambda old, rows: old + (rows - old)"
                     ".sum(axis=0)`, and for a mean it is `lambda old, rows: rows.mean(axis=0)`."
                 )
-    leaves = core.jaxpr_as_fun(traced)(*jax.tree.leaves(batch))
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    return _trees.refill(traced.results, _jaxprs.results_without_inputs(traced.jaxpr))

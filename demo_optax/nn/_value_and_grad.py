@@ -11,6 +11,7 @@ from demo_optax._base import _axis, _usage
 from demo_optax._base._types import PyTree
 from demo_optax._layout import _specs
 from demo_optax.nn import _changed_state
+from demo_optax.workers import _tracing
 from demo_optax.workers.distribute import Distributed
 from demo_optax.workers.grads import worker_grads
 
@@ -88,13 +89,17 @@ def value_and_grad(
             loss, aux = result if has_aux else (result, None)
             return loss, (aux, changed)
 
-        def on_the_whole_batch(batch: PyTree) -> _changed_state.Values:
-            _, (_, changed) = pure_loss(params, batch, rest, args)
-            return changed
+        def trace_changes(names: list[str]) -> _tracing.Traced:
+            def new_values(_: tuple[()], batch: PyTree) -> _changed_state.Values:
+                _, (_, changed) = pure_loss(params, batch, rest, args)
+                return {name: changed[name] for name in names}
+
+            axes = _axis.parts(axis_name)
+            return _tracing.on_one_worker(new_values, (), batch, 1, mesh.abstract_mesh, axes)
 
         grad_fn = worker_grads(pure_loss, mesh, axis_name, has_aux=True)
         (losses, (aux, rows)), grads = grad_fn(params, optimizer.opt_state, batch, rest, args)
-        _changed_state.update(model, args, rows, combine_state or {}, on_the_whole_batch, batch)
+        _changed_state.update(model, args, rows, combine_state or {}, trace_changes)
         return ((losses, aux) if has_aux else losses), grads
 
     return fn

@@ -1,5 +1,6 @@
 """Looking into traced functions, however deeply their equations are nested."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,3 +57,12 @@ def inputs_read(jaxpr: core.Jaxpr, results: list[bool] | None = None) -> list[bo
     with _compat.outside_any_mesh():
         _, _, read = partial_eval.dce_jaxpr_consts(jaxpr, wanted)
     return read
+
+
+def results_without_inputs(closed: core.ClosedJaxpr) -> list[Any]:
+    """Evaluates a jaxpr whose results read none of its inputs, and skips whatever does."""
+    with _compat.outside_any_mesh():
+        wanted = [True] * len(closed.out_avals)
+        needed, are_used, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, wanted)
+    consts = list(itertools.compress(closed.consts, are_used))
+    return core.jaxpr_as_fun(core.ClosedJaxpr(needed, consts))()
