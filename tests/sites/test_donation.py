@@ -1,7 +1,5 @@
 """Needs no Flax, so that it also runs on the newest JAX, whose host memory differs."""
 
-import contextlib
-
 import jax
 import numpy as np
 import pytest
@@ -37,7 +35,9 @@ def test_a_step_can_donate_a_state_whose_copy_is_still_being_read(read, tmp_path
         expected = jax.tree.map(lambda x: np.array(_host.to_device(x).copy()), state)
         source = site.for_saving(state) if read == "for_saving" else state
         being_read = list(map(_host.fetch if read == "fetch" else np.asarray, on_the_host(source)))
-        refusal = pytest.raises(AssertionError, match="A GPU would refuse")
-        with refusal if read == "directly" else contextlib.nullcontext():
+        # Since JAX 0.12.1 a CPU deletes even an array that is being read, so the addresses tell.
+        donated = {x.addressable_data(0).unsafe_buffer_pointer() for x in on_the_host(state)}
+        assert any(x.ctypes.data in donated for x in being_read) == (read == "directly")
+        if read != "directly":
             must_donate(stepper(site.tx))(params, state, at(TARGETS, (2, 0)))
     assert_equal(being_read, jax.tree.leaves((expected.outer, expected.outbox)))

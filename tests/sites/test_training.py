@@ -1,13 +1,13 @@
 """Sites train as a mesh does, inside whatever the trainer has."""
 
 import functools
-import itertools
 import json
 import re
 import shutil
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -134,10 +134,15 @@ def test_a_checkpoint_resumes_exactly_or_catches_up(delay, tmp_path):
         run("whole", 12, tmp_path / "saved")
 
 
-def test_a_site_tells_the_others_its_pace(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_ready", [True, False], ids=["idle device", "busy device"])
+def test_a_site_tells_the_others_its_pace(is_ready, tmp_path, monkeypatch):
     with dx.sites.join(tmp_path, diloco(), name="a") as site:
-        clock = itertools.count(step=0.5)
-        monkeypatch.setattr(step_counter, "time", types.SimpleNamespace(monotonic=clock.__next__))
+        # The clock follows the steps, since a busy machine changes how often a site reads it.
+        sync = mock.Mock(wraps=site.sync)
+        clock = types.SimpleNamespace(monotonic=lambda: 0.5 * sync.call_count)
+        monkeypatch.setattr(site, "sync", sync)
+        monkeypatch.setattr(step_counter, "time", clock)
+        monkeypatch.setattr(step_counter, "_are_ready", lambda counts: is_ready)
         train(site, 8)
     (entry,) = json.loads((tmp_path / "c/3").read_text())["entries"]
     assert entry["pace"] == 0.5
