@@ -238,6 +238,9 @@ def open_mixture(
         raise ValueError(
             "This site has no data, and the run shares none. Give --data or --own-data."
         )
+    if not any(source.weight for source in shared):
+        # The founder draws none of them. Other sites draw them in proportion to their sizes.
+        shared = [dataclasses.replace(x, weight=x.density * x.corpus.rows) for x in shared]
     factor = _shared_factor(opener.weights, shared, own, run.record.context)
     # Before the site joins, SIGTERM still ends it at once, and bad data founds no run.
     for source in (*shared, *own):
