@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from demo_optax import refusals
 from demo_optax.sites import _amend, _export, _report, _status
 
 
@@ -84,10 +85,8 @@ def show_the_log() -> None:
 
 
 def main(argv: list[str] | None = None, prog: str | None = None) -> None:
-    try:
+    with refusals.as_one_line():
         print(run(_parser(prog).parse_args(argv)))
-    except (ValueError, OSError, RuntimeError) as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A site's first `sync`: founding a run, migrating an old one, or being held against the run."""
+"""A site's first `sync`: founding a run, or being held against the run."""
 
 import dataclasses
 import functools
@@ -9,13 +9,13 @@ import optax
 
 from demo_optax._base import _checks, _trees
 from demo_optax._base._types import PyTree
-from demo_optax.sites import _amend, _differences, _recorded_model, _recorded_recipe
+from demo_optax.sites import _amend, _differences, _recorded_model, _recorded_recipe, upgrade
 from demo_optax.sites._interface import InFirstProcess
 from demo_optax.sites.device import checksum, trainer_state
 from demo_optax.sites.device.learner import DeviceLearner
 from demo_optax.sites.device.schedules import ScheduleDifference, Schedules
 from demo_optax.sites.protocol.member import FROM_ANOTHER_RUN
-from demo_optax.sites.store import format_1, founding, history, payloads, records
+from demo_optax.sites.store import founding, history, payloads, records
 from demo_optax.sites.store.blobs import TransferLog
 from demo_optax.sites.store.records import Run, SnapshotIndex
 from demo_optax.sites.store.runtime import log
@@ -57,9 +57,9 @@ class RunOptions:
             )
 
     def refuse_other(self, store: Store) -> None:
-        """Raises a `ValueError` for one that is not the run's. Format 1 has recorded none."""
+        """Raises a `ValueError` for one that is not the run's."""
         run = store.run
-        if run.format == 1:
+        if run.incomplete:  # It takes them from the first site that joins.
             return
         if self.steps not in (None, run.steps):  # A site may give the first length or the amended.
             _refuse_other("steps", self.steps, history.latest(store).in_force.steps)
@@ -119,7 +119,7 @@ class Admission:
         }
 
     def enter(self) -> list[ScheduleDifference]:
-        """Sees to it that the store holds a run of today which this site may join, or raises.
+        """Sees to it that the store holds a complete run which this site may join, or raises.
 
         Returns:
             Where the site's schedules differ from the run's after the run's end, or at all if it
@@ -129,16 +129,16 @@ class Admission:
         if run is None:
             run = self._found()
         self._refuse_other_weights(run)
-        if run.format == 1:
-            run = self._migrate()
-        # Another site may have founded or migrated it since this one joined.
+        if run.incomplete:
+            run = self._complete()
+        # Another site may have founded or completed it since this one joined.
         self._store.ask(self._options.refuse_other)
         differences = self._schedules.differences(_recorded_recipe.curves_of(run), run.steps)
         before_the_end = [x.in_words for x in differences if x.step < (run.steps or 0)]
         _differences.refuse("; ".join(before_the_end))
         self._refuse_other_frozen_weights(run)
         own_notes = _recorded_recipe.notes(self._programs.recipe, self._learner.shared.weights)
-        if run.local_demo is not None:  # An older founder noted fewer settings.
+        if run.local_demo is not None:  # Only what the founder noted can be compared.
             own_notes = {name: own_notes[name] for name in run.notes if name in own_notes}
         if difference := _differences.in_words(own_notes, run.notes):
             log.warning(
@@ -158,7 +158,8 @@ class Admission:
             founder=self._name,
             steps=options.steps,
             keep_every=options.keep_every,
-            stored_guard=options.guard,
+            guard=options.guard,
+            guards_opposed_sites=True,
             curves=self._schedules.curves(options.steps),
             frozen=self._frozen,
             averaged=self._averaged,
@@ -184,19 +185,18 @@ class Admission:
         self._store.ask(lambda store: founding.write_files(store, self._options.files))
         return self._store.ask(lambda store: founding.found(store, draft, pieces))
 
-    def _migrate(self) -> Run:
-        """This site gives the run what format 1 did not record, as a founder would."""
+    def _complete(self) -> Run:
+        """This site gives the run what its record lacks, as a founder would."""
         draft = self._draft()
 
-        def migrate(store: Store) -> Run:
+        def complete(store: Store) -> Run:
             if self._learner.run and self._learner.run != store.run.id:
                 raise ValueError(FROM_ANOTHER_RUN)
             founding.write_files(store, self._options.files)
-            format_1.migrate(store, draft, self._programs.for_top_k(None).norm)
-            log.info("The store %s now has format %d.", store.label, records.FORMAT)
+            upgrade.complete_run(store, draft, self._programs.for_top_k(None).norm)
             return history.require_run(store)
 
-        return self._store.ask(migrate)
+        return self._store.ask(complete)
 
     def _refuse_other_weights(self, run: Run) -> None:
         """Anything that would give this site other shared weights than the run's."""

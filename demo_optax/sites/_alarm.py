@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from demo_optax.sites.protocol import losses, rules
 from demo_optax.sites.store import records
 from demo_optax.sites.store.keys import Name
-from demo_optax.sites.store.records import Manifest, Run
+from demo_optax.sites.store.records import Manifest, Metrics, Run
 
 _ROUNDS_WITH_NO_PAYLOAD = 3
 
@@ -16,6 +16,10 @@ def _rates_when_at_work(latest: Manifest, names: Iterable[Name]) -> dict[Name, f
     return rules.token_rates(sites, latest.in_force.exclude)
 
 
+def _is_not_finite(metrics: Metrics) -> bool:
+    return "loss" in metrics and metrics["loss"] is None
+
+
 def good_step(run: Run, latest: Manifest, milestones: list[int]) -> int | None:
     """If the run has diverged, the last milestone from before that."""
     lately = max(latest.last_seen.values(), default=0) - records.MOST_ROUNDS_LATE
@@ -24,17 +28,21 @@ def good_step(run: Run, latest: Manifest, milestones: list[int]) -> int | None:
     histories = {
         name: latest.sites[name].losses for name in rates if not latest.sites[name].suspect
     }
-    risen = {name: x for name, x in histories.items() if x is not None and losses.has_risen(x)}
-    if not risen or 2 * sum(map(rates.__getitem__, risen)) < sum(map(rates.__getitem__, histories)):
+    bad = [name for name, history in histories.items() if losses.has_risen(history)]
+    if _is_not_finite(latest.metrics):
+        bad = [name for name in latest.names if _is_not_finite(latest.sites[name].metrics)]
+    elif not bad or 2 * sum(map(rates.__getitem__, bad)) < sum(map(rates.__getitem__, histories)):
         return None
-    step = min(history.good_rounds for history in risen.values()) * run.every
+    found = [latest.sites[name].losses for name in bad]
+    step = min((x.good_rounds if x else 0 for x in found), default=0) * run.every
     return max((x for x in milestones if x <= step), default=min(milestones, default=0))
 
 
 def of_the_weights(latest: Manifest, go_back_to: int | None) -> str | None:
     """The alarm of a run whose rounds do it no good."""
     if go_back_to is not None:
-        return f"The run has diverged: its loss has risen. Go back to step {go_back_to:,}."
+        sign = "is not finite" if _is_not_finite(latest.metrics) else "has risen"
+        return f"The run has diverged: its loss {sign}. Go back to step {go_back_to:,}."
     empty_rounds = latest.round - max(latest.last_seen.values(), default=-1)
     if empty_rounds >= _ROUNDS_WITH_NO_PAYLOAD and latest.left_out:
         name, reason = min(latest.left_out.items())

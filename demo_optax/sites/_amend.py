@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from demo_optax._base import _checks
 from demo_optax.sites.protocol import amendments
-from demo_optax.sites.store import format_1, history, keys, records
+from demo_optax.sites.store import history, keys, records
 from demo_optax.sites.store.backend import Location
 from demo_optax.sites.store.keys import Name
 from demo_optax.sites.store.records import Amendment, Curve
@@ -102,7 +102,7 @@ def amend(
     )
     opened = Store(store, Runtime())
     run = history.require_run(opened)
-    format_1.refuse(opened, "be amended")
+    opened.require_complete_run("be amended")
     if rewind is not None:
         rounds, steps_over = divmod(int(rewind), run.every)
         if steps_over:

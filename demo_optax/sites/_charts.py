@@ -113,7 +113,8 @@ class Axis:
             parts.append(
                 f'<polyline {style} points="{path}"><title>{html.escape(name)}</title></polyline>'
             )
-        return self.frame(title, _HEIGHT, parts) + (legend(colours) if len(series) > 1 else "")
+        needs_a_legend = list(series) != [title]
+        return self.frame(title, _HEIGHT, parts) + (legend(colours) if needs_a_legend else "")
 
     def bands(self, title: str, rows: Mapping[str, Sequence[tuple[int, int, str]]]) -> str:
         """For each name, the steps from which and to which it has a colour."""

@@ -8,7 +8,7 @@ import optax
 from demo_optax._base import _checks
 from demo_optax._base._types import PyTree
 from demo_optax.sites import _recorded_model, _recorded_recipe
-from demo_optax.sites.store import format_1, founding, history
+from demo_optax.sites.store import founding, history
 from demo_optax.sites.store.backend import Location
 from demo_optax.sites.store.runtime import Runtime
 from demo_optax.sites.store.store import Store
@@ -51,7 +51,7 @@ def describe(
     _checks.choice("inner", inner, (None, "muon", "kl_shampoo"))
     opened = Store(store, Runtime())
     run = history.require_run(opened)
-    format_1.refuse(opened, "describe its run")
+    opened.require_complete_run("describe its run")
     own = {"state_dtype": state_dtype, "fast_muon": fast_muon, "inner": inner}
     tx = _recorded_recipe.tx_of(run, **{name: x for name, x in own.items() if x is not None})
     shapes = _recorded_model.shapes_of(run.leaves)

@@ -22,7 +22,7 @@ from demo_optax.sites.device.round_programs import SitePrograms
 from demo_optax.sites.device.schedules import Schedules
 from demo_optax.sites.protocol import follower, snapshot_writer
 from demo_optax.sites.protocol.follower import Follower
-from demo_optax.sites.store import format_1, heartbeats, history, keys, snapshots
+from demo_optax.sites.store import heartbeats, history, keys, snapshots
 from demo_optax.sites.store.backend import Location
 from demo_optax.sites.store.errors import BadObject
 from demo_optax.sites.store.payloads import SealedRound
@@ -65,7 +65,7 @@ class RunReader:
         self.store = InFirstProcess(store if processes.is_first else None, processes.broadcast)
         self.run = self.store.ask(history.require_run)
         if tx is None or params is None:
-            self.store.ask(lambda it: format_1.refuse(it, "be loaded without tx and params"))
+            self.store.ask(lambda it: it.require_complete_run("be loaded without tx and params"))
         self._tx = given_tx or self._recorded_tx(store.label)
         self._like = _recorded_model.shapes_of(self.run.leaves) if params is None else params
         self._latest = self.run.before_the_first_round()
@@ -159,9 +159,9 @@ class RunReader:
 
 def _rounds_of_the_milestone(store: Store, step: int) -> int:
     """It needs no later round, so no damage there keeps a milestone from being read."""
-    format_1.refuse(store, "go back to a step")
+    store.require_complete_run("go back to a step")
     run = store.run
-    if step == 0 and not run.began_in_format_1:
+    if step == 0 and run.keeps_its_start:
         return 0
     rounds = -(-step // run.every)
     manifest = history.read_manifest(store, rounds - 1) if rounds else None

@@ -27,7 +27,7 @@ from demo_optax.optimizers.local_demo import (
 )
 from demo_optax.optimizers.local_steps import LocalSteps, RecipeFor
 from demo_optax.rounds.equations import Recipe
-from demo_optax.sites import _curves, _differences, _recorded_model
+from demo_optax.sites import _curves, _differences, _recorded_model, upgrade
 from demo_optax.sites._curves import Curve
 from demo_optax.sites.device import schedules
 from demo_optax.sites.device.round_programs import SitePrograms
@@ -38,8 +38,6 @@ from demo_optax.sites.store.records import Run
 
 # They shape only a site's own steps, so sites may differ in them.
 _OWN = ("state_dtype", "fast_muon", "inner")
-# What a record means by leaving a setting out. These never follow `local_demo`'s defaults.
-_WHEN_ABSENT = {"embedding_gain": 1.0, "inner": "muon", "rules": 1}
 _ABOUT_THE_MODEL = ("weight_decay_mask", "muon_weight_dimension_numbers")
 _TOY_STEPS = 3
 
@@ -56,7 +54,7 @@ def _as_python(value: Any) -> Any:
 
 def settings_of(run: Run) -> Settings:
     """Undoes `record_of`."""
-    values: dict[str, Any] = {**_WHEN_ABSENT, **(run.local_demo or {}), "every": run.every}
+    values: dict[str, Any] = {**(run.local_demo or {}), "every": run.every}
     try:
         for name in SCHEDULED:
             if values[name] is None:
@@ -140,18 +138,7 @@ def _adopted_settings(tx: LocalDemo, run: Run | None) -> Settings:
     given = {name: _as_python(value) for name, value in values.items() if name in tx.given}
     if "delay" in tx.given and "overlap" not in tx.given:
         given["overlap"] = int(tx.arguments["delay"]) * given.get("every", run.every)
-    if run.format == 1 and "weight_decay" in run.curves and "weight_decay" not in given:
-        _differences.refuse("weight_decay is a schedule there, which format 1 does not record")
-    settings = dataclasses.replace(settings_of(run), **given)
-    if settings.outer_momentum == 0 and _has_outer_state(run):
-        # Release 0.2 kept a momentum for a 0 of NumPy's, and so its snapshots hold one.
-        return dataclasses.replace(settings, outer_momentum=np.zeros((), np.float32))
-    return settings
-
-
-def _has_outer_state(run: Run) -> bool:
-    """A snapshot has the weights, that state, a count, and perhaps what is averaged."""
-    return len(run.start.leaves) > len(run.leaves) + 1 + bool(run.averaged)
+    return upgrade.of_settings(run, dataclasses.replace(settings_of(run), **given), given)
 
 
 def _adopted_leaves(

@@ -1,16 +1,17 @@
 """A run's history as one HTML file."""
 
+import collections
 import functools
 import html
 import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from demo_optax.sites import _charts, _status
+from demo_optax.sites import _charts, _evaluations, _status
 from demo_optax.sites._charts import Axis, Mark
 from demo_optax.sites._status import AmendmentStatus, Status
 from demo_optax.sites.protocol import amendments
-from demo_optax.sites.store import history
+from demo_optax.sites.store import evaluations, history
 from demo_optax.sites.store.backend import Location
 from demo_optax.sites.store.keys import Name
 from demo_optax.sites.store.records import MOST_METRICS, Manifest, Run
@@ -111,6 +112,26 @@ def _plots(run: Run, status: Status, manifests: list[Manifest], axis: Axis) -> d
     return plots
 
 
+def _evaluation_plots(store: Store, latest: Manifest, axis: Axis) -> dict[str, str]:
+    """One for each metric, in which a site's own values have a line of their own."""
+    found = evaluations.keys_by_rounds(store)
+    steps = [keys for rounds, keys in found.items() if rounds <= latest.rounds]
+    stride = math.ceil(sum(map(len, steps)) / MOST_ROUNDS) or 1
+    series: dict[str, dict[str, list[tuple[float, float]]]] = collections.defaultdict(dict)
+    for evaluation in _evaluations.read(store, steps[::-stride]):
+        lines = {f"at {site}": own for site, own in evaluation.own.items()}
+        for line, metrics in {"all sites": evaluation.metrics, **lines}.items():
+            for name, value in metrics.items():
+                if value is not None:
+                    series[name].setdefault(line, []).append((evaluation.step, value))
+    plots = {}
+    for name in sorted(series)[: 2 * MOST_METRICS]:
+        title = f"Evaluation: {name}"
+        colours = dict(zip(series[name], _charts.COLOURS, strict=False))
+        plots[title] = axis.lines(title, series[name], colours)
+    return plots
+
+
 def _metric(name: str, manifest: Manifest) -> float | None:
     return manifest.metrics.get(name)
 
@@ -142,7 +163,8 @@ def report(location: Location) -> str:
         lines.append(f"The plots show {len(manifests):,} of the rounds.")
     if marks:
         lines.append("A dashed line is an amendment, with its number.")
-    sections = _plots(run, status, manifests, Axis(status.step, marks))
+    axis = Axis(status.step, marks)
+    sections = _evaluation_plots(store, latest, axis) | _plots(run, status, manifests, axis)
     sections["Sites"] = _table(*status.site_table())
     if status.milestones:
         sections["Milestones"] = _table(*status.milestone_table())

@@ -12,9 +12,9 @@ from demo_optax._base import _checks, _host
 from demo_optax._base._types import PyTree
 from demo_optax._layout import _labels
 from demo_optax.optimizers.local_steps import LocalSteps
-from demo_optax.sites import _differences, _recorded_recipe
+from demo_optax.sites import _differences, _recorded_recipe, upgrade
 from demo_optax.sites._admission import Admission, RunOptions
-from demo_optax.sites._trainer_report import TrainerReport
+from demo_optax.sites._trainer_report import TrainerReport, read_metrics
 from demo_optax.sites.device import averaged as averaged_state
 from demo_optax.sites.device import placement, trainer_state
 from demo_optax.sites.device.learner import DeviceLearner
@@ -23,10 +23,11 @@ from demo_optax.sites.device.round_programs import SitePrograms
 from demo_optax.sites.device.schedules import ScheduleDifference, Schedules
 from demo_optax.sites.device.state import SiteState, site_optimizer
 from demo_optax.sites.device.step_counter import RoundPosition, StepCounter
+from demo_optax.sites.protocol import snapshot_writer
 from demo_optax.sites.protocol.index_allocator import IndexAllocator
 from demo_optax.sites.protocol.member import Member, shared_lease
 from demo_optax.sites.protocol.options import SiteOptions
-from demo_optax.sites.store import founding, heartbeats, history, payloads, records
+from demo_optax.sites.store import collection, founding, heartbeats, history, payloads, records
 from demo_optax.sites.store.backend import Location
 from demo_optax.sites.store.heartbeats import NameLease
 from demo_optax.sites.store.records import Offer, Run
@@ -77,7 +78,7 @@ class Site:
             raise
         self._splits: placement.Splits = {}
         self.tx = site_optimizer(self._recipe_for, self._splits, payloads.HEADER_BYTES)
-        self._find_state = trainer_state.StateFinder(self.tx.init)
+        self._find_state = trainer_state.StateFinder(self.tx.init, upgrade.refuse_old_state)
         self._indices = IndexAllocator(shared_lease(self._lease, self._processes.broadcast))
 
     def _is_wedged(self) -> bool:
@@ -96,7 +97,9 @@ class Site:
             run = history.require_run(store)
         if run is not None:
             self._run_options.refuse_other(store)
+        half_written = collection.half_written_files(store)
         self._lease = NameLease(store, self.name, self._options.grace)
+        collection.remove_files(half_written)
         return run
 
     @property
@@ -121,8 +124,34 @@ class Site:
         if position is None or self._member is None:
             return 0
         if self._member.has_ended:
-            return self._member.run.step_after(self._member.landed)
+            return self.shared_step
         return self._member.timing.step(position.round, position.steps)
+
+    @property
+    def steps(self) -> int | None:
+        """The run's length, with any amendment, or None if it has none."""
+        return None if self._member is None else self._member.length
+
+    @property
+    def shared_step(self) -> int:
+        """The step of `shared_params`: the end of the last round that has landed."""
+        if self._member is None:
+            return 0
+        return self._member.run.step_after(self._member.landed)
+
+    @property
+    def is_at_a_milestone(self) -> bool:
+        """Whether the run keeps a copy of `shared_params`, so that they are worth evaluating."""
+        member = self._member
+        return member is not None and snapshot_writer.is_snapshot_due(member.run, member.landed)
+
+    @property
+    def rewound_at(self) -> int | None:
+        """The `shared_step` at which the weights last went back to a milestone, if they have."""
+        if self._member is None or self._member.landed.in_force.rewound is None:
+            return None
+        step = (self._member.landed.in_force.rewound + 1) * self._member.run.every
+        return min(step, self.shared_step)
 
     @property
     def members(self) -> dict[str, int]:
@@ -183,6 +212,7 @@ class Site:
             tokens: The whole site's tokens since the last call. They are its weight in the round's
                 mean. Without them, its steps are.
             metrics: Up to 16 numbers, such as `{"loss": loss}`. `status` shows each round's means.
+                Give what was measured on `shared_params` to `log_evaluation` instead.
             examples: How many of the examples from `take` were trained on since the last call. By
                 default those of one `take`, which is right however far a loader fetches ahead.
             averaged: State that is not trained, such as BatchNorm's statistics, of up to 2²⁰
@@ -278,7 +308,7 @@ class Site:
         member = Member(lease, facts, self._options, self._read_report)
         if learner.run in (0, member.run.id):
             block, used = _host.fetch(state.data_position).tolist()
-            self._indices.resume((block, used), learner.steps)
+            self._indices.resume((block, used), upgrade.takes_to_skip((block, used), learner.steps))
         self._member = member
         return member
 
@@ -317,6 +347,23 @@ class Site:
     def shared_params(self, opt_state: optax.OptState) -> optax.Params:
         """The weights that all sites share, in float32. Evaluate and keep these."""
         return jax.tree.map(jnp.copy, self._find_state(opt_state).shared)
+
+    def log_evaluation(
+        self,
+        metrics: Mapping[str, jax.typing.ArrayLike] | None = None,
+        *,
+        own: Mapping[str, jax.typing.ArrayLike] | None = None,
+    ) -> None:
+        """Records what was measured on `shared_params`, for `status` to show at `shared_step`.
+
+        Args:
+            metrics: Up to 16 numbers that any site would find, such as a loss on shared data.
+            own: Up to 16 that are this site's alone, such as a loss on its own data.
+        """
+        self._check_open()
+        if self._member is None:
+            raise ValueError("This site has no shared weights yet. Call sync first.")
+        self._member.publish_evaluation(read_metrics("metrics", metrics), read_metrics("own", own))
 
     def for_saving(self, opt_state: optax.OptState) -> optax.OptState:
         """The state for a checkpointer that writes while the next steps run.

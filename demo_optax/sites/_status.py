@@ -2,14 +2,16 @@
 
 import datetime
 import time
+from collections.abc import Iterable
 
 import msgspec
 
 from demo_optax.analysis.report import table
-from demo_optax.sites import _alarm
+from demo_optax.sites import _alarm, _evaluations
+from demo_optax.sites._evaluations import EvaluationStatus
 from demo_optax.sites.protocol import amendments
 from demo_optax.sites.store import (
-    format_1,
+    evaluations,
     heartbeats,
     history,
     keys,
@@ -86,17 +88,20 @@ class Status(msgspec.Struct, frozen=True):
         rounds: How many are sealed, and `step` where they reach.
         steps: The run's length.
         ended: Whether its last round is sealed.
-        tokens: All that have counted.
+        tokens: All that have counted, of which rewinds have undone `tokens_undone`.
         loss: The last round's, from `metrics`, which are the sites' means by their weights.
         seconds_a_round: Lately, and `seconds_left` at that rate.
         sites: By their names.
         amendments: The last 16 that were decided on, and those that wait.
         milestones: The steps of the complete ones.
         bytes_to_join: What a newcomer must download, and `bytes_a_round` what it must from then on.
-        milestone_metrics: The run's metrics at each milestone, or at some if there are over 16.
+        milestone_metrics: The metrics of the round that ends at each milestone, or at some if there
+            are over 16.
+        evaluations: Those of the same milestones' weights, and the latest, oldest first.
         waits_for: The sites that the open round lacks, if it is overdue.
         go_back_to: If the run has diverged, the step of the last milestone from before that.
         alarm: One line, if the run stands, has diverged or has lost its majority.
+        notice: Why the store cannot show or do everything yet, if it cannot.
     """
 
     format: int
@@ -118,6 +123,9 @@ class Status(msgspec.Struct, frozen=True):
     waits_for: list[str] = []
     go_back_to: int | None = None
     alarm: str | None = None
+    evaluations: list[EvaluationStatus] = []
+    tokens_undone: int = 0
+    notice: str = ""
 
     def summary(self) -> list[str]:
         """The lines that it prints above its tables."""
@@ -126,23 +134,26 @@ class Status(msgspec.Struct, frozen=True):
         lines = [f"{rounds} sealed, up to step {self.step:,}{length}."]
         if facts := self._facts():
             lines.append(" ".join(facts))
+        if self.evaluations:
+            lines.append(_in_words(self.evaluations[-1]))
         if self.bytes_to_join and not self.ended:
             lines.append(
-                f"A newcomer downloads {self.bytes_to_join / 1e6:,.2f} MB, and then "
-                f"{(self.bytes_a_round or 0) / 1e6:,.2f} MB a round."
+                f"A newcomer downloads {_megabytes(self.bytes_to_join)}, and then "
+                f"{_megabytes(self.bytes_a_round or 0)} a round."
             )
         if self.waits_for:
             lines.append(f"Round {self.rounds:,} waits for {', '.join(self.waits_for)}.")
         if self.alarm:
             lines.append(self.alarm)
-        if self.format == 1:
-            lines.append(format_1.NOTICE)
+        if self.notice:
+            lines.append(self.notice)
         return lines
 
     def _facts(self) -> list[str]:
         facts = []
         if self.tokens:
-            facts.append(f"{self.tokens:,} tokens have counted.")
+            undone = f", of which rewinds undid {self.tokens_undone:,}" * bool(self.tokens_undone)
+            facts.append(f"{self.tokens:,} tokens have counted{undone}.")
         facts += [f"The {name} is {_number(x)}." for name, x in self.metrics.items()]
         if self.ended:
             facts.append("The run has ended.")
@@ -159,13 +170,20 @@ class Status(msgspec.Struct, frozen=True):
         return (*header, "last word", "note"), rows
 
     def milestone_table(self) -> Table:
-        """A header, and a row of text for each milestone that has its metrics here."""
-        names = sorted({name for metrics in self.milestone_metrics.values() for name in metrics})
+        """A header, and rows of text: one for each milestone, and one for each site's own."""
+        evaluated = {evaluation.step: evaluation for evaluation in self.evaluations}
+        labelled = {}
+        for step, metrics in self.milestone_metrics.items():
+            evaluation = evaluated.get(step, EvaluationStatus(step, {}, {}))
+            labelled[f"{step:,}"] = metrics | evaluation.metrics
+            labelled |= {f"{step:,}, at {site}": own for site, own in evaluation.own.items()}
+        names = sorted({name for metrics in labelled.values() for name in metrics})
         rows: list[tuple[str, ...]] = [
-            (f"{step:,}", *(_number(metrics[x]) if x in metrics else "" for x in names))
-            for step, metrics in self.milestone_metrics.items()
+            (label, *(_number(metrics[x]) if x in metrics else "" for x in names))
+            for label, metrics in labelled.items()
         ]
-        shown = "" if len(rows) == len(self.milestones) else f", of {len(self.milestones):,}"
+        has_all = len(self.milestone_metrics) == len(self.milestones)
+        shown = "" if has_all else f", of {len(self.milestones):,}"
         return (f"milestone{shown}", *names), rows
 
     def __str__(self) -> str:
@@ -175,6 +193,15 @@ class Status(msgspec.Struct, frozen=True):
         if self.amendments:
             lines.append(table(*amendment_table(self.amendments)))
         return "\n".join(lines)
+
+
+def _in_words(evaluation: EvaluationStatus) -> str:
+    """The sites' own figures are many, so they are given only if there are no others."""
+    facts = [f"the {name} is {_number(x)}" for name, x in evaluation.metrics.items()]
+    if not facts:
+        for site, own in evaluation.own.items():
+            facts += [f"the {name} at {site} is {_number(x)}" for name, x in own.items()]
+    return f"For the weights of step {evaluation.step:,}, {'; '.join(facts) or 'nothing is known'}."
 
 
 def _site_row(name: str, site: SiteStatus) -> tuple[str, ...]:
@@ -202,6 +229,10 @@ def amendment_table(found: list[AmendmentStatus]) -> Table:
 
 def _number(value: float | None, spec: str = ".4g", unknown: str = "not finite") -> str:
     return unknown if value is None else format(value, spec)
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.2f} MB" if size >= 1e5 else f"{size / 1e3:,.1f} kB"
 
 
 def _duration(seconds: float) -> str:
@@ -304,6 +335,24 @@ def _milestone_metrics(store: Store, steps: list[int]) -> dict[int, Metrics]:
     return {by_rounds[rounds]: x for rounds, x in zip(shown, found, strict=True)}
 
 
+def _evaluations_of(store: Store, latest: Manifest, steps: Iterable[int]) -> list[EvaluationStatus]:
+    """Those at these steps, and the latest as of that manifest."""
+    found = evaluations.keys_by_rounds(store)
+    wanted = {-(-step // store.run.every) for step in steps}
+    wanted.add(max((rounds for rounds in found if rounds <= latest.rounds), default=0))
+    return _evaluations.read(store, [found[rounds] for rounds in wanted & found.keys()])
+
+
+def _tokens_undone(store: Store, manifest: Manifest) -> int:
+    """Of those that had counted by that round, the tokens that its weights no longer hold."""
+    undone = 0
+    while manifest.in_force.rewound is not None:
+        rewind = history.after(store, manifest.in_force.rewound + 1)
+        manifest = history.after(store, rewind.rewind or 0)
+        undone += rewind.tokens - manifest.tokens
+    return undone
+
+
 def _waits_for(store: Store, latest: Manifest, sites: dict[str, SiteStatus]) -> list[str]:
     """The sites at work that have no payload in the open round."""
     found = payloads.list_round(store, latest.rounds)
@@ -313,12 +362,26 @@ def _waits_for(store: Store, latest: Manifest, sites: dict[str, SiteStatus]) -> 
     return sorted(sites.keys() - present - gone - set(latest.in_force.exclude))
 
 
+def _alarm_of_an_evaluation(run: Run, latest: Manifest, last: EvaluationStatus) -> str | None:
+    """If a loss of the shared weights is not finite, and no rewind has come since."""
+    rewound = latest.in_force.rewound
+    if rewound is not None and last.step <= rewound * run.every:
+        return None
+    for metrics in (last.metrics, *last.own.values()):
+        for name, value in metrics.items():
+            if value is None and "loss" in name:
+                return f"The run has diverged: the {name} at step {last.step:,} is not finite."
+    return None
+
+
 def _with_alarm(store: Store, latest: Manifest, beats: Beats, status: Status) -> Status:
     """Adds what is wrong with the run, if anything is."""
     go_back_to = _alarm.good_step(store.run, latest, status.milestones)
     alarm = _alarm.of_the_weights(latest, go_back_to)
+    if alarm is None and status.evaluations:
+        alarm = _alarm_of_an_evaluation(store.run, latest, status.evaluations[-1])
     status = msgspec.structs.replace(status, go_back_to=go_back_to, alarm=alarm)
-    if latest.last or store.run.format == 1:
+    if latest.last or store.run.incomplete:
         return status
     grace = max((heartbeat.grace for heartbeat in beats.values()), default=0.0)
     # Before the first manifest, nothing says when the round opened.
@@ -352,14 +415,16 @@ def read(store: Store, latest: Manifest) -> Status:
     seconds_left = None
     if length and latest.seconds:
         seconds_left = (length - step) / run.every * latest.seconds
-    has_sizes = run.format > 1
+    has_sizes = not run.incomplete
     beats = heartbeats.read_all(store)
     milestones = history.milestone_steps(store)
+    milestone_metrics = _milestone_metrics(store, milestones)
     status = Status(
         format=run.format,
         rounds=latest.rounds,
         step=step,
         steps=length,
+        notice=run.incomplete,
         ended=latest.last,
         tokens=latest.tokens or None,
         loss=latest.metrics.get("loss"),
@@ -369,7 +434,9 @@ def read(store: Store, latest: Manifest) -> Status:
         sites=_sites(store, latest, beats),
         amendments=read_amendments(store, latest, latest.in_force.verdicts),
         milestones=milestones,
-        milestone_metrics=_milestone_metrics(store, milestones),
+        milestone_metrics=milestone_metrics,
+        evaluations=_evaluations_of(store, latest, milestone_metrics),
+        tokens_undone=_tokens_undone(store, latest),
         bytes_to_join=_bytes_to_join(store, latest) if has_sizes else None,
         bytes_a_round=_bytes_a_round(store, latest) if has_sizes else None,
     )

@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import numpy as np
 
 from demo_optax._base import _host
 from demo_optax.sites.store import keys
-from demo_optax.sites.store.records import MOST_METRICS, Offer
+from demo_optax.sites.store.records import MOST_METRICS, Metrics, Offer
 
 _MOST_TOKENS = 2**50
 
@@ -38,6 +38,29 @@ def _fetched(values: list[jax.typing.ArrayLike]) -> list[float]:
     return [float(_host.fetch(value)) for value in values]
 
 
+def _check_metrics(argument: str, metrics: object, earlier_names: Iterable[str] = ()) -> None:
+    if not isinstance(metrics, Mapping) or len(metrics.keys() | earlier_names) > MOST_METRICS:
+        raise ValueError(f"{argument} must be a dict, with at most {MOST_METRICS} names a round.")
+    for name, value in metrics.items():
+        if not keys.is_name(name) or not _is_scalar(value):
+            raise ValueError(
+                f"{argument}[{name!r:.80}] must be one number, under a name that is printable "
+                f"text of at most {keys.LONGEST_NAME} bytes. Take the mean of an array."
+            )
+
+
+def _as_stored(metrics: Mapping[str, float]) -> Metrics:
+    return {name: float(f"{x:.6g}") if math.isfinite(x) else None for name, x in metrics.items()}
+
+
+def read_metrics(argument: str, metrics: Mapping[str, jax.typing.ArrayLike] | None) -> Metrics:
+    """Checks the metrics of one call, and returns them as a store holds them."""
+    if metrics is None:
+        return {}
+    _check_metrics(argument, metrics)
+    return _as_stored(dict(zip(metrics, _fetched(list(metrics.values())), strict=True)))
+
+
 class TrainerReport:
     """What the calls of `sync` have brought since it was last read."""
 
@@ -58,21 +81,11 @@ class TrainerReport:
         if isinstance(tokens, numbers.Real) and not 0 <= float(tokens) < _MOST_TOKENS:
             raise _bad_tokens(tokens)
         if metrics is not None:
-            self._check_metrics(metrics)
+            _check_metrics("metrics", metrics, earlier_names=self._metrics)
             for name, value in metrics.items():
                 self._metrics[name].append(value)
         if tokens is not None:
             self._tokens.append(tokens)
-
-    def _check_metrics(self, metrics: object) -> None:
-        if not isinstance(metrics, Mapping) or len(metrics.keys() | self._metrics) > MOST_METRICS:
-            raise ValueError(f"metrics must be a dict, with at most {MOST_METRICS} names a round.")
-        for name, value in metrics.items():
-            if not keys.is_name(name) or not _is_scalar(value):
-                raise ValueError(
-                    f"metrics[{name!r:.80}] must be one number, under a name that is printable "
-                    f"text of at most {keys.LONGEST_NAME} bytes. Take the mean of an array."
-                )
 
     def note_a_landing(self) -> None:
         """The loss may jump here for reasons that are not the site's own."""
@@ -96,8 +109,7 @@ class TrainerReport:
         self.clear()
         if not 0 <= tokens < _MOST_TOKENS:
             raise _bad_tokens(tokens)
-        rounded = {k: float(f"{x:.6g}") if math.isfinite(x) else None for k, x in means.items()}
-        return Offer(tokens=round(tokens), metrics=rounded, climb=climb)
+        return Offer(tokens=round(tokens), metrics=_as_stored(means), climb=climb)
 
     def clear(self) -> None:
         self._tokens.clear()

@@ -12,6 +12,7 @@ from demo_optax.exchange._signs import MatrixSigns
 from demo_optax.optimizers.local_demo import _recipe
 from demo_optax.sites.store import records
 from tests.helpers import assert_close, random_tree
+from tests.launch import ROOT
 from tests.release import stores, test_states
 from tests.sites.helpers import PARAMS, SHAPES, diloco
 
@@ -74,3 +75,11 @@ def test_a_records_new_field_is_stored_only_once_it_is_used():
     assert (
         records.encode(later) == stored != records.encode(msgspec.structs.replace(later, added=1))
     )
+
+
+def test_the_commands_old_held_out_losses_are_not_shown_as_a_milestones(tmp_path):
+    shutil.unpack_archive(ROOT / "tests/data/releases/534fd55/trainer.zip", tmp_path)
+    status = dx.sites.status(tmp_path / "store")
+    assert status.metrics["held-out loss (of an earlier step)"] > 0
+    assert all(x == "loss" or x.endswith("(of an earlier step)") for x in status.metrics)
+    assert not any(", own" in name for name in status.metrics)

@@ -170,7 +170,7 @@ class Life(Clock):
         )
         self.member = Member(lease, world.facts, options, self._report)
         self.indices = IndexAllocator(lease)
-        self.indices.resume(self.learner.data_position, steps=0)
+        self.indices.resume(self.learner.data_position)
         self.member.enter(self.learner)
 
     def _train(self):

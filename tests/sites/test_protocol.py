@@ -222,13 +222,14 @@ def test_a_round_waits_for_its_links_unless_it_has_an_overlap():
 
 @all_overlaps
 def test_a_site_at_half_speed_takes_half_the_steps(overlap):
-    calm, world = (
-        three_sites(overlap, faults=Faults()).run(),
-        World(faults=Faults(), overlap=overlap),
-    )
-    for name, step in zip("abc", (STEP, STEP, 2 * STEP), strict=True):
-        world.start(Plan(name, step))
-    assert world.run().lives["a"].ends[30] < 1.1 * calm.lives["a"].ends[30]
+    slowdowns = []
+    for seed in (2, 1, 0):  # The links' jitter moves one run's time by 2%.
+        calm = three_sites(overlap, faults=Faults(), seed=seed).run()
+        world = World(faults=Faults(), overlap=overlap, seed=seed)
+        for name, step in zip("abc", (STEP, STEP, 2 * STEP), strict=True):
+            world.start(Plan(name, step))
+        slowdowns.append(world.run().lives["a"].ends[30] / calm.lives["a"].ends[30])
+    assert sum(slowdowns) / len(slowdowns) < 1.1
     for number in range(2, 29):
         assert [entry.steps for entry in world.manifest(number).entries] == [8, 8, 4]
 

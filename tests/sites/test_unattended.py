@@ -185,6 +185,17 @@ def test_the_check_says_when_a_run_diverges_or_stands(tmp_path, capsys):
     assert check(tmp_path, capsys) == (1, "The run stands: no site is running.")
 
 
+def test_a_loss_that_is_not_finite_is_an_alarm(tmp_path, capsys):
+    with dx.sites.join(tmp_path, diloco(), name="a", keep_every=4, steps=12) as site:
+        params, state = train(site, 0)
+        while site.running:
+            updates, state = site.tx.update(params, state, params)
+            metrics = {"loss": 2.0 if site.step < 10 else math.nan}
+            params, state = site.sync(optax.apply_updates(params, updates), state, metrics=metrics)
+    alarm = "The run has diverged: its loss is not finite. Go back to step 4."
+    assert check(tmp_path, capsys) == (1, alarm)
+
+
 def test_a_run_with_only_guarded_sites_stands():
     latest = World().draft("a").before_the_first_round()
     assert _alarm.of_the_sites(latest, {"a": "running", "b": "guarded"}, (), None) is None
@@ -236,6 +247,9 @@ def test_a_lone_site_cannot_ruin_the_run_unseen(small_run):
     healthy, status = alone("")
     assert status.alarm is None
     assert alone("one huge value")[0] < healthy + 0.03
+    # So early, the loss settles only a little above its lowest.
+    early = small_run.train([VirtualSite("x", harm="shuffled labels", harm_from=10)])
+    assert all(x.sites["x"].losses.has_risen == (x.round >= 10) for x in early.manifests)
     assert alone("flipped sign")[1].go_back_to == alone("shuffled labels")[1].go_back_to == 0
     loss, status = alone("NaNs")
     assert math.isfinite(loss) and "no payload has counted" in status.alarm

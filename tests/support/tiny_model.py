@@ -87,7 +87,7 @@ def recipe(peak: float, steps: int, **rounds: int) -> optax.GradientTransformati
     return dx.local_demo(rate, weight_decay=0.1, **rounds)
 
 
-def stepper(site_tx: optax.GradientTransformation) -> tuple[Any, Any]:
+def stepper(site_tx: optax.GradientTransformation, loss: Any = loss) -> tuple[Any, Any]:
     """A site's `init`, and its step."""
     tx = optax.chain(optax.clip_by_global_norm(1.0), site_tx)
 

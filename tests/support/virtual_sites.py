@@ -36,6 +36,7 @@ class VirtualSite:
         task: Its own text, if that differs.
         takes: Whether it draws on `take`, or else counts its examples itself.
         own_data: What it gives `join`.
+        gives_its_loss: Whether `sync` gets it.
     """
 
     name: str
@@ -48,6 +49,7 @@ class VirtualSite:
     task: tiny_model.Task | None = None
     takes: bool = True
     own_data: bool = False
+    gives_its_loss: bool = True
 
 
 class Outcome(NamedTuple):
@@ -67,11 +69,12 @@ def _with_a_huge_value(params: Any, state: Any) -> tuple[Any, Any]:
 class VirtualRun:
     """Its runs share one recipe, and so their compiled programs."""
 
-    def __init__(self, task: tiny_model.Task, tx: Any, steps: int) -> None:
+    def __init__(self, task: Any, tx: Any, steps: int, loss: Any = tiny_model.loss) -> None:
         self.task, self.steps, self.tx = task, steps, tx
         params = task.params()
         self.programs = SitePrograms(self.tx.recipe(params), placement.whole_tensors(params), False)
-        self.init, self.step = tiny_model.stepper(site_optimizer(self.tx.recipe, {}, HEADER_BYTES))
+        site_tx = site_optimizer(self.tx.recipe, {}, HEADER_BYTES)
+        self.init, self.step = tiny_model.stepper(site_tx, loss)
 
     def train(
         self, members: Sequence[VirtualSite], seed: int = 0, guard: bool | None = None
@@ -124,6 +127,6 @@ class VirtualRun:
                     params, state = _with_a_huge_value(params, state)
                     harm = ""
                 wire.clock.sleep(member.slower * STEP_SECONDS)
-                tokens, metrics = batch[0].size, {"loss": value}
+                tokens, metrics = batch[0].size, {"loss": value} if member.gives_its_loss else {}
                 params, state = site.sync(params, state, tokens=tokens, metrics=metrics)
             return site.shared_params(state)

@@ -95,7 +95,7 @@ class Schedules:
     def differences(
         self, curves: Mapping[str, Curve], length: int | None, only_powers_of_two: bool = False
     ) -> list[ScheduleDifference]:
-        """From a run's curves. Those steps are all that format 1 has recorded."""
+        """From a run's curves. Every record's are exact at the powers of two."""
         if not curves:
             return []
         if only_powers_of_two:

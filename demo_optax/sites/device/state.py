@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from demo_optax import hooks
-from demo_optax._base import _checks, _migrations, _trees
+from demo_optax._base import _checks, _trees
 from demo_optax._layout import _devices, _labels
 from demo_optax.optimizers import _finish
 from demo_optax.optimizers.local_demo import configuration_of
@@ -62,17 +61,6 @@ def _metrics(state: SiteState) -> dict[str, jax.Array]:
         "local/rounds": state.rounds,
         "local/contributors": state.contributors,
     }
-
-
-@_migrations.migrate.register(SiteState)
-def _migrate(fresh: SiteState, saved: _migrations.Saved) -> _migrations.Saved:
-    """Release 0.2 had `lookahead` in place of two arrays, which the first `sync` fills."""
-    migrated = {name: value for name, value in saved.items() if name[0] != "lookahead"}
-    for path, leaf in jax.tree.leaves_with_path(fresh):
-        name = _trees.names(path)
-        if name[0] in ("rates", "data_position"):
-            migrated.setdefault(name, np.zeros(leaf.shape, leaf.dtype))
-    return migrated
 
 
 def split(state: SiteState, lookahead: jax.typing.ArrayLike) -> tuple[Own, Shared]:

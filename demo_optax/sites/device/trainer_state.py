@@ -53,18 +53,18 @@ def _as_held(opt_state: optax.OptState) -> PyTree:
 class StateFinder:
     """Gives the site's state with plain arrays, however the trainer holds it."""
 
-    def __init__(self, init: Callable[[optax.Params], SiteState]) -> None:
+    def __init__(
+        self, init: Callable[[optax.Params], SiteState], check: Callable[[Mapping], None]
+    ) -> None:
+        """`check` may refuse a state that is held as a mapping."""
         self._init = init
+        self._check = check
         self._shapes: SiteState | None = None
 
     def __call__(self, opt_state: optax.OptState) -> SiteState:
         state = _as_held(opt_state)
         if not isinstance(state, SiteState):
-            if "rates" not in state:
-                raise ValueError(
-                    "opt_state was saved by release 0.2. Convert it with "
-                    "demo_optax.resize_workers(opt_state, tx.init(params))."
-                )
+            self._check(state)
             if self._shapes is None:
                 self._shapes = _trees.unwrap(jax.eval_shape(self._init, state["shared"]))
             state = _filled(self._shapes, state)

@@ -35,17 +35,20 @@ class CatchUpMeter:
         self._first: _Measurement | None = None
         self._spell_began: _Measurement | None = None
 
-    def before_a_snapshot(self, rounds: int, size: int) -> None:
-        """The snapshot holds that many rounds, in that many bytes."""
+    def before_a_snapshot(self, rounds: int, size: int, wanted: int) -> None:
+        """The snapshot holds that many rounds, in that many bytes, of the `wanted` rounds."""
         now = self._measure(rounds, size)
         self._snapshots += 1
         if self._snapshots > _MOST_SNAPSHOTS and now.time > self._began + REMINDER_SECONDS:
             raise self._too_slow(now, size * self._snapshots)
+        first, last = (history.after(self._store, count) for count in (rounds, wanted))
         log.info(
-            "Loading the weights after %d rounds, and %d rounds more: at most %.1f MB.",
-            rounds,
-            now.latest.rounds - rounds,
-            now.bytes_left / 1e6,
+            "Loading the weights of step %d%s: at most %.1f MB.",
+            self._store.run.step_after(first),
+            f", and the rounds up to step {self._store.run.step_after(last)}"
+            if wanted > rounds
+            else "",
+            (size + last.sent - first.sent) / 1e6,
         )
 
     def before_a_download(self, applied: int, snapshot_bytes_left: int, must_gain: bool) -> None:

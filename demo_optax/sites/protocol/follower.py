@@ -169,7 +169,7 @@ class Follower:
                 if reload:
                     start = untried[-1]
                     tried.add(start)
-                    self._begin_from(copy, start, meter, before_a_download)
+                    self._begin_from(copy, start, wanted, meter, before_a_download)
                     has_skipped = has_skipped or start.applied > began_at
                     reload = False
                 while copy.applied < wanted:
@@ -187,10 +187,12 @@ class Follower:
         self,
         copy: SharedCopy,
         start: _Start,
+        wanted: int,
         meter: InFirstProcess[CatchUpMeter],
         before_a_download: Callable[[int, int], None],
     ) -> None:
-        meter.ask(lambda it: it.before_a_snapshot(start.applied, self._facts.shared_bytes))
+        size = self._facts.shared_bytes
+        meter.ask(lambda it: it.before_a_snapshot(start.applied, size, wanted))
         self._load(copy, start.snapshot, functools.partial(before_a_download, start.applied))
         copy.applied = start.applied
 

@@ -10,7 +10,7 @@ from demo_optax.sites.protocol import losses
 from demo_optax.sites.protocol.rules import Sites
 from demo_optax.sites.store import records
 from demo_optax.sites.store.keys import Name
-from demo_optax.sites.store.records import SiteRecord
+from demo_optax.sites.store.records import Run, SiteRecord
 
 # A score is low below the larger of this, and this share of the other sites'.
 _LOW_SCORE = 0.01
@@ -22,9 +22,13 @@ _SAME_LOSS = 0.05
 _HIGHER_LOSS = 0.15
 # A guarded site gets its weight back when a sign has fallen to this share of what it took.
 _CLEARED = 0.25
+# A site opposes the others if its score is below 0 by this share of theirs, and by `_AGREEMENT`.
+_OPPOSED = 0.3
 
 
-def updated(before: Sites, scored: Sites, rates: Mapping[Name, float]) -> dict[Name, SiteRecord]:
+def updated(
+    run: Run, before: Sites, scored: Sites, rates: Mapping[Name, float]
+) -> dict[Name, SiteRecord]:
     """`scored` has the round's records, in which `suspect` says only that a score stands out."""
     trusted = [name for name in rates if not before[name].suspect]
     sites = {}
@@ -32,14 +36,35 @@ def updated(before: Sites, scored: Sites, rates: Mapping[Name, float]) -> dict[N
         was_guarded = before[name].suspect
         others = [scored[other] for other in trusted if other != name]
         is_guarded = _is_harmful(site, others, was_guarded) if name in rates else was_guarded
+        if run.guards_opposed_sites and name in rates and others and site.score < -_AGREEMENT:
+            is_newly_scored = site.scored > before[name].scored
+            if is_newly_scored and site.score < -_OPPOSED * _usual_score(others):
+                site = records.replace(site, opposed=site.opposed + 1)
+            # Sites with other data come to oppose each other too, but only as they converge.
+            has_always_opposed = site.opposed == site.scored
+            if was_guarded or has_always_opposed or losses.rise(site.losses) > losses.NOTICEABLE:
+                is_guarded = is_guarded or _trains_uphill(site, others)
         sites[name] = records.replace(site, suspect=is_guarded)
     return sites
+
+
+def _usual_score(sites: list[SiteRecord]) -> float:
+    return statistics.median(site.score for site in sites)
+
+
+def _trains_uphill(site: SiteRecord, others: list[SiteRecord]) -> bool:
+    """Whether an opposed site's steps go the wrong way. With no loss, the majority decides."""
+    if site.losses is None or not site.losses.usual_climb:
+        have_agreed = len(others) > 1 and _usual_score(others) > _AGREEMENT
+        return have_agreed and not site.has_own_data
+    theirs = statistics.median(x.losses.usual_climb if x.losses else 0.0 for x in others)
+    return site.losses.usual_climb > max(0.0, theirs)
 
 
 def _is_harmful(site: SiteRecord, others: list[SiteRecord], was_guarded: bool) -> bool:
     if not others:
         return was_guarded
-    low = max(_LOW_SCORE, _SHARE_OF_THE_OTHERS * statistics.median(x.score for x in others))
+    low = max(_LOW_SCORE, _SHARE_OF_THE_OTHERS * _usual_score(others))
     if was_guarded and site.score > 2 * low:
         return False
     if not was_guarded and (not site.scored or site.last_score >= low):

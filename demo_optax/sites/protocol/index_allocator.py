@@ -102,18 +102,17 @@ class IndexAllocator:
         self._saved: DataPosition | None = None
         self._takes_to_skip = 0
 
-    def resume(self, saved: DataPosition, steps: int) -> None:
+    def resume(self, saved: DataPosition, takes_to_skip: int = 0) -> None:
         """Lets the indices go on after those that a state has trained on.
 
         Args:
             saved: The state's position.
-            steps: Its steps in the current round. An older release saved no position, and then a
-                take is skipped for each of those.
+            takes_to_skip: Those that it has trained on beyond that position.
         """
         with self._lock:
             if self.position is None:
                 self._saved = saved
-                self._takes_to_skip = steps if saved == NO_EXAMPLES else 0
+                self._takes_to_skip = takes_to_skip
             elif saved > self.position:
                 self._claims.tell(lambda claims: claims.lease.update(data_position=saved))
                 raise ValueError(

@@ -7,6 +7,7 @@ from demo_optax.sites.store.records import LossHistory, Offer, SiteRecord
 _MEMORY = 2
 _MEMORY_OF_THE_CLIMB = 4
 _MEMORY_OF_THE_NOISE = 16
+_MEMORY_OF_THE_USUAL_CLIMB = 16
 # A rise is measured by a margin, the largest of these three: a share of the lowest loss, a
 # share of all that it had fallen, and a multiple of its noise.
 _SHARE_OF_THE_LOWEST = 0.25
@@ -54,7 +55,10 @@ def with_offer(site: SiteRecord, offer: Offer, rounds: int) -> LossHistory | Non
     if loss is None:
         return history
     if history is None:
-        return LossHistory(first=loss, mean=loss, lowest=loss, good_rounds=rounds)
+        usual_climb = _short(offer.climb / _MEMORY_OF_THE_USUAL_CLIMB)
+        return LossHistory(loss, loss, loss, good_rounds=rounds, usual_climb=usual_climb)
+    usual_climb = history.usual_climb
+    usual_climb += (offer.climb - usual_climb) / _MEMORY_OF_THE_USUAL_CLIMB
     mean = history.mean + (loss - history.mean) / _MEMORY
     noise = history.noise
     if rise(history) < _GOOD:
@@ -67,10 +71,22 @@ def with_offer(site: SiteRecord, offer: Offer, rounds: int) -> LossHistory | Non
         lowest=_short(min(mean, history.lowest)),
         noise=_short(noise),
         climb=_short(history.climb + (offer.climb - history.climb) / _MEMORY_OF_THE_CLIMB),
+        usual_climb=_short(usual_climb),
     )
-    if rise(history) < _GOOD:
-        return records.replace(history, good_rounds=rounds, good_score=site.score, has_risen=False)
-    return records.replace(history, has_risen=history.has_risen or rise(history) >= NOTICEABLE)
+    if rise(history) >= _GOOD:
+        is_noticeable = _rise_since_it_was_good(history) >= NOTICEABLE
+        return records.replace(history, has_risen=history.has_risen or is_noticeable)
+    history = records.replace(history, good_score=site.score)
+    if history.has_risen and _rise_since_it_was_good(history) >= _GOOD:
+        return history
+    return records.replace(history, good_rounds=rounds, good_loss=loss, has_risen=False)
+
+
+def _rise_since_it_was_good(history: LossHistory) -> float:
+    """Like `rise`. The mean lags behind a falling loss, and would hide a jump from there."""
+    if history.good_loss is None or not _margin(history):
+        return rise(history)
+    return max(rise(history), (history.mean - history.good_loss) / _margin(history))
 
 
 def _short(number: float) -> float:

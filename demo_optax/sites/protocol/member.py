@@ -6,6 +6,7 @@ Every process of a site runs it. Only the first talks to the store, and tells th
 import contextlib
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from demo_optax.sites import _curves
 from demo_optax.sites._interface import (
@@ -17,19 +18,19 @@ from demo_optax.sites._interface import (
     in_this_process,
 )
 from demo_optax.sites.protocol import follower, proposal, rules, sealer, snapshot_writer
-from demo_optax.sites.protocol.follower import CannotReplay, Follower
+from demo_optax.sites.protocol.follower import Follower
 from demo_optax.sites.protocol.options import SiteOptions
 from demo_optax.sites.protocol.pacing import Pacing
 from demo_optax.sites.protocol.round_warnings import RoundWarnings
 from demo_optax.sites.protocol.sealer import Sealer
 from demo_optax.sites.protocol.snapshot_writer import SnapshotWriter
 from demo_optax.sites.protocol.work_log import PendingPayload, WorkLog
-from demo_optax.sites.store import history, keys, payloads
+from demo_optax.sites.store import evaluations, history, keys, payloads, records
 from demo_optax.sites.store.errors import BadObject
 from demo_optax.sites.store.heartbeats import NameLease
 from demo_optax.sites.store.keys import Farewell
 from demo_optax.sites.store.payloads import SealedRound
-from demo_optax.sites.store.records import Offer, SiteRecord
+from demo_optax.sites.store.records import Evaluation, Metrics, Offer, SiteRecord
 from demo_optax.sites.store.runtime import log
 from demo_optax.sites.store.snapshots import SnapshotFile
 from demo_optax.sites.store.store import Store
@@ -95,6 +96,7 @@ class Member:
         # The steps that it should take in the current round.
         self._planned = self.timing.every
         self._reloads_in_a_row = 0
+        self._evaluation_upload: Future[None] | None = None
         self._trained_in_earlier_lives = lease.ask(lambda lease: lease.heartbeat.trained)
 
     @property
@@ -113,6 +115,22 @@ class Member:
     def set_note(self, note: str) -> None:
         """For `status` to show."""
         self._lease.tell(lambda lease: lease.set_note(note))
+
+    def publish_evaluation(self, metrics: Metrics, own: Metrics) -> None:
+        """Of the shared weights that it holds now. It is uploaded behind the training."""
+        rounds = self.landed.rounds
+        evaluation = Evaluation(self.run.step_after(self.landed), self.name, metrics, own)
+        earlier = self._evaluation_upload
+
+        def upload(store: Store) -> None:
+            if earlier is not None:
+                store.runtime.result(earlier)
+            evaluations.write(store, rounds, evaluation)
+
+        def start(store: Store) -> None:
+            self._evaluation_upload = store.runtime.background(upload, store)
+
+        self._store.tell(start)
 
     def _wait_for_the_upload(self) -> None:
         self._sealer.tell(Sealer.wait_for_the_upload)
@@ -133,13 +151,10 @@ class Member:
         if not is_fresh:
             array_bytes = self._facts.array_bytes(self.landed.in_force.top_k)
             self.work.restore(learner, payloads.HEADER_BYTES + array_bytes)
-        try:
-            self._catch_up(learner, reload=is_fresh)
-        except CannotReplay:
-            self._store.ask(lambda store: sealer.seal_waiting_rewind(store, self._facts, self.name))
-            if self.follower.latest_since(self.latest).rounds == self.latest.rounds:
-                raise
-            self._catch_up(learner, reload=True)
+        self._store.ask(
+            lambda it: sealer.seal_waiting_rewind(it, self._facts, self.latest, self.name)
+        )
+        self._catch_up(learner, reload=is_fresh)
         learner.run = self.run.id
         self._start_sealing(learner)
         # The open round may need the payload that a checkpoint had no room for.
@@ -243,7 +258,11 @@ class Member:
         proposal.scheduled_numbers(self._facts, in_force, learner.round)
         if pending is not None:
             is_cut_short = self._planned < self._full_steps(learner.round)
-            self._sealer.tell(lambda it: it.offer(pending.id, pending.payload, is_cut_short))
+            self._sealer.tell(lambda it: self._offer(it, pending, is_cut_short))
+
+    def _offer(self, sealer: Sealer, pending: PendingPayload, is_cut_short: bool) -> None:
+        offer = records.replace(pending.payload.offer, may_delete=self._writer.here().may_delete)
+        sealer.offer(pending.id, pending.payload._replace(offer=offer), is_cut_short)
 
     def _land(self, learner: Learner) -> None:
         """Applies the next round. If this site was not in it, also any that have come since."""
@@ -299,14 +318,19 @@ class Member:
             if learner.run:
                 self._warnings.after_landing(manifest, void)
             self._tell(due=self._trained, applied=manifest.rounds, sealed=self.latest.rounds)
-        is_due = may_write_snapshot and snapshot_writer.is_snapshot_due(self.run, manifest)
+        if may_write_snapshot:
+            self._write_snapshot_if_due(learner)
+        self.has_ended = manifest.last
+
+    def _write_snapshot_if_due(self, learner: Learner) -> None:
+        manifest = self.landed
+        is_due = snapshot_writer.is_snapshot_due(self.run, manifest)
         if is_due and self._writer.ask(lambda writer: writer.wants(manifest)):
             # Every process takes part in fetching the arrays.
             file = self._writer.derive(lambda _: SnapshotFile())
             for leaf in learner.leaves():
                 file.tell(lambda it: it.add(leaf))  # noqa: B023
             self._writer.tell(lambda writer: writer.publish(file.here(), manifest))
-        self.has_ended = manifest.last
 
     def _catch_up(self, learner: Learner, reload: bool, at_least: int = 0) -> None:
         """Applies all the rounds that have landed, and no fewer than `at_least` in all."""
@@ -326,6 +350,8 @@ class Member:
         has_skipped = self.follower.reach(learner, target, land, reload=reload, chases=True)
         if self.landed.rounds != learner.applied:
             self.landed = self.follower.after(learner.applied)
+            if self.landed.rewind is not None:  # It came here by the rewind's target.
+                self._write_snapshot_if_due(learner)
         self.has_ended = self.landed.last
         if has_skipped:
             # The rounds that it skipped may hold its progress, or a rewind.
@@ -400,6 +426,8 @@ class Member:
             began = lease.store.runtime.now()
             sealer.leave(lease.sender, round, keys.DONE if has_finished else keys.LEFT, seconds)
             lease.update(sealed=sealer.open_round.number)
+            if self._evaluation_upload is not None:
+                lease.store.runtime.finish([self._evaluation_upload], seconds)
             seconds_left = seconds - (lease.store.runtime.now() - began)
             self._writer.here().finish(seconds_left, with_last_milestone=has_finished)
 

@@ -90,7 +90,7 @@ def propose(
         sites[entry.name] = records.replace(site, counted=counted)
 
     candidates = [entry.name for entry in counting if not sites[entry.name].away] or [sealer]
-    writer = max(candidates, key=lambda name: sites.get(name, SiteRecord()).uplink)
+    writer = max(candidates, key=lambda name: _fitness_as_writer(sites.get(name, SiteRecord())))
     seconds = _usual_seconds(before, seen.seconds)
     size = payloads.HEADER_BYTES + facts.array_bytes(before.in_force.top_k)
     uplink = sites.get(writer, SiteRecord()).uplink
@@ -113,12 +113,17 @@ def propose(
         last=rules.is_last(run.every, in_force, number),
         in_force=in_force,
         sites=sites,
-        metrics=_mean_metrics([(x.weight or 0.0, sound[x.name].offer.metrics) for x in counting]),
+        metrics=mean_metrics([(x.weight or 0.0, sound[x.name].offer.metrics) for x in counting]),
         tokens=before.tokens + sum(entry.tokens for entry in counting),
         sent=before.sent + len(entries) * size,
         seconds=round(seconds, 4),
         time=round(time.time(), 2),
     )
+
+
+def _fitness_as_writer(site: SiteRecord) -> tuple[bool, float]:
+    """A snapshot's writer also deletes what the snapshot replaces."""
+    return site.may_delete, site.uplink
 
 
 def _most_recent(last_seen: dict[Name, int]) -> dict[Name, int]:
@@ -156,9 +161,11 @@ def _site_records(
     for name in sorted(names):
         site = before.sites.get(name, SiteRecord())
         if name in seen.decision.included:
-            site = records.replace(site, suspect=False, losses=None, score=0.0, scored=0)
+            site = records.replace(site, suspect=False, losses=None, score=0.0, scored=0, opposed=0)
         if seen.decision.rewind is not None and not site.suspect:
             site = records.replace(site, losses=None, last_payload=None)
+        if seen.decision.rewind is not None:
+            site = records.replace(site, metrics={})
         if name in sound:
             site = _with_payload(site, sound[name], before.rounds, rate)
         if name in seen.away:
@@ -183,7 +190,7 @@ def _judged(
     given = {name: payload.offer.scores for name, payload in sound.items()}
     rates = rules.token_rates(sites, seen.decision.in_force.exclude)
     scored = scores.updated(sites, given, rates)
-    return guard.updated(sites, scored, rates) if run.guard is None else scored
+    return guard.updated(run, sites, scored, rates) if run.guard is None else scored
 
 
 def _with_payload(
@@ -199,6 +206,7 @@ def _with_payload(
         uplink=offer.uplink or site.uplink,
         away=False,
         has_own_data=offer.has_own_data,
+        may_delete=offer.may_delete,
         data_position=max(offer.data_position, site.data_position),
         metrics=offer.metrics or site.metrics,
         losses=losses.with_offer(site, offer, max(0, round_number - entry.age - 1)),
@@ -235,11 +243,13 @@ def scheduled_numbers(facts: ModelFacts, in_force: InForce, round: int) -> dict[
     return {name: statistics.fmean(numbers[name] for numbers in each) for name in each[0]}
 
 
-def _mean_metrics(weighted: list[tuple[float, Metrics]]) -> Metrics:
+def mean_metrics(weighted: list[tuple[float, Metrics]]) -> Metrics:
     """Each metric's weighted mean over the sites that report it. None is not finite."""
-    names = sorted({name for _, metrics in weighted for name in metrics})
+    names = {name for _, metrics in weighted for name in metrics}
+    # Together the sites may have more than a manifest holds, and the alarms need the loss.
+    kept = sorted(names, key=lambda name: (name != "loss", name))[: records.MOST_METRICS]
     means: Metrics = {}
-    for name in names[: records.MOST_METRICS]:
+    for name in sorted(kept):
         total = total_weight = 0.0
         for weight, metrics in weighted:
             if name in metrics:

@@ -262,12 +262,11 @@ class Sealer:
         return min([longest, *(_SHORTEST_POLL + distance / 8 for distance in distances)])
 
 
-def seal_waiting_rewind(store: Store, facts: ModelFacts, name: str) -> None:
-    """Seals the open round if it is a rewind, which needs no payload and no weights.
+def seal_waiting_rewind(store: Store, facts: ModelFacts, before: Manifest, name: str) -> None:
+    """Seals the round after `before` if it is a rewind, which needs no payload and no weights.
 
-    So a site that cannot replay a damaged store still gets the run going again.
+    So a site that joins takes no step on weights that are given up, and need not replay them.
     """
-    before = history.latest(store)
     if before.last:
         return
     decision = amendments.decide(store, before)

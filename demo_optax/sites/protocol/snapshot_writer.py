@@ -31,12 +31,17 @@ def is_snapshot_due(run: Run, manifest: Manifest) -> bool:
 
 
 class SnapshotWriter:
-    """A manifest names the site that writes its snapshot. For a permanent one, others stand by."""
+    """A manifest names the site that writes its snapshot. For a permanent one, others stand by.
+
+    Attributes:
+        may_delete: False if the store refused its last attempt to delete what is not needed.
+    """
 
     def __init__(
         self, store: Store, options: SiteOptions, wait_for_the_payload: Callable[[], None]
     ) -> None:
         """`wait_for_the_payload` returns once the site's uplink is free of its payload."""
+        self.may_delete = True
         self._store = store
         self._options = options
         self._wait_for_the_payload = wait_for_the_payload
@@ -96,7 +101,17 @@ class SnapshotWriter:
             file.close()
         index = store.marked(SnapshotIndex(file.leaves, id.rounds))
         store.put(id.index_key, records.encode(index), "create")
-        collection.collect(store, manifest)
+        self._collect(manifest)
+
+    def _collect(self, manifest: Manifest) -> None:
+        try:
+            collection.collect(self._store, manifest)
+        except OSError as error:
+            if self.may_delete:
+                log.warning("This site leaves it to others to delete old payloads. %s", error)
+            self.may_delete = False
+        else:
+            self.may_delete = True
 
     def _is_written_by_another(self, id: SnapshotId) -> bool:
         """Watches a milestone until it is whole, or has not grown for two graces."""

@@ -1,1 +1,1 @@
-"""Keys, records, bytes, heartbeats and migrations. It knows nothing of training."""
+"""Keys, records, bytes, heartbeats and older formats. It knows nothing of training."""

@@ -5,6 +5,9 @@ Manifests stay: without them, a site that was paused would seal old rounds again
 
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
+
+import obstore.store
 
 from demo_optax.sites.store import heartbeats, keys, retention, snapshots
 from demo_optax.sites.store.errors import BadObject
@@ -16,6 +19,26 @@ def delete_where(store: Store, folder: str, is_unused: Callable[[str], bool]) ->
     """Of the objects below a folder. What no site could have written is never touched."""
     unused = [key for key in store.listing(folder) if keys.is_ours(key) and is_unused(key)]
     store.runtime.each(store.delete, unused)
+
+
+def half_written_files(store: Store) -> list[Path]:
+    """The files in a folder that do not have their keys yet. A site that is killed leaves one."""
+    if not isinstance(store.objects, obstore.store.LocalStore):
+        return []
+    root = Path(store.objects.prefix or "/")
+    found = list(root.glob(f"{keys.RUN}#*"))
+    for folder in keys.PATTERNS:
+        for path in (root / folder).rglob("*#*"):
+            if keys.is_ours(path.relative_to(root).as_posix().partition("#")[0]):
+                found.append(path)
+    return found
+
+
+def remove_files(paths: list[Path]) -> None:
+    """If a living site is still writing one, that write fails, and the site tries it again."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def _oldest_pin(store: Store, latest: Manifest, below: int) -> int:

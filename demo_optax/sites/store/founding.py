@@ -21,6 +21,7 @@ _ALLOWED_BEFORE_A_RUN = tuple(
         keys.HEARTBEATS,
         keys.CLAIMS,
         keys.INTENTS,
+        keys.EVALUATIONS,
         keys.FILES,
         keys.PAYLOADS,
         keys.PAYLOAD_PARTS,

@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from demo_optax.sites.store import keys, records
 from demo_optax.sites.store.errors import BadObject
@@ -93,7 +93,8 @@ class NameLease:
 
     def __init__(self, store: Store, name: Name, grace: float) -> None:
         self.store = store
-        last_life = latest_lives(store).get(name)
+        lives = latest_lives(store)
+        last_life = lives.get(name)
         earlier = _OF_A_DEAD_SITE if last_life is None else read(store, last_life)
         self.sender = Sender(name, 0 if last_life is None else last_life.incarnation + 1)
         self.heartbeat = Heartbeat(
@@ -112,6 +113,7 @@ class NameLease:
         self._last_active = store.runtime.now()
         self._waits = 0
         self._claim(last_life)
+        self._refuse_a_full_run(earlier_names=lives.keys())
         store.anchor = self.sender.heartbeat_key
         store.wait_out_failures()
         store.runtime.background(self._beat)
@@ -131,6 +133,29 @@ class NameLease:
             raise ValueError(
                 f"store {store.label} lets a create-only write replace an object, so sites could "
                 "disagree on a round. Use one that honours If-None-Match, as S3, GCS and Azure do."
+            )
+
+    def _refuse_a_full_run(self, earlier_names: Collection[Name]) -> None:
+        """Of sites that join at the same moment, those whose names sort first get the places."""
+        store = self.store
+        name = self.sender.name
+        ahead = [
+            sender
+            for other, sender in latest_lives(store).items()
+            if other != name and (other in earlier_names or other < name)
+        ]
+        if len(ahead) < records.MOST_SITES:
+            return
+        beats = store.runtime.each(lambda sender: read(store, sender), ahead)
+        staying = [sender for sender, beat in zip(ahead, beats, strict=True) if not beat.left]
+        if len(staying) < records.MOST_SITES:
+            return
+        alive = store.runtime.each(lambda x: is_alive(store, x), staying, records.MOST_SITES)
+        if sum(alive) >= records.MOST_SITES:
+            self.release()
+            raise ValueError(
+                f"The run in {store.label} has {records.MOST_SITES} sites running, which is the "
+                "most that a round holds. Join when one has left, or add these devices to a site."
             )
 
     def update(self, **changes: object) -> None:

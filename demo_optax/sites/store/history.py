@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from demo_optax.sites.store import format_1, heartbeats, keys, payloads, records, snapshots
+from demo_optax.sites.store import heartbeats, keys, payloads, records, snapshots, upgrade
 from demo_optax.sites.store.errors import BadObject, NoRunError
 from demo_optax.sites.store.keys import PayloadId
 from demo_optax.sites.store.records import LONGEST_RECORD, Manifest, Run
@@ -18,7 +18,7 @@ def open_run(store: Store) -> Run | None:
     data = store.get(keys.RUN, LONGEST_RECORD)
     if data is None:
         return None
-    run = format_1.read_run(records.decode(Run, data, keys.RUN))
+    run = upgrade.of_run(records.decode(Run, data, keys.RUN))
     if not store.has_run or store.run.id == run.id:
         store.bind(run)
     return store.run
@@ -46,13 +46,12 @@ def read_manifest(store: Store, round: int) -> Manifest | None:
         return None
     if manifest.round != round:
         raise BadObject(key, f"is not round {round}'s")
-    return format_1.read_manifest(store.run, manifest)
+    return manifest
 
 
 def seal(store: Store, proposal: Manifest) -> Manifest:
     """Writes a round's manifest unless another site has. Returns the one that holds."""
-    winner = store.create_record(keys.manifest(proposal.round), proposal)
-    return format_1.read_manifest(store.run, winner)
+    return store.create_record(keys.manifest(proposal.round), proposal)
 
 
 def after(store: Store, rounds: int) -> Manifest:

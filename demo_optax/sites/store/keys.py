@@ -16,6 +16,7 @@ AMENDMENTS = "a"
 INTENTS = "b"
 MANIFESTS = "c"
 PAYLOAD_PARTS = "d"
+EVALUATIONS = "e"
 FILES = "f"
 MILESTONES = "m"
 HEARTBEATS = "n"
@@ -38,6 +39,7 @@ PATTERNS = {
     INTENTS: rf"{_NAME}/{_NUMBER}",
     MANIFESTS: _NUMBER,
     PAYLOAD_PARTS: rf"{_NUMBER}/{_NAME}\.{_NUMBER}\.{_BLOB}",
+    EVALUATIONS: rf"{_NUMBER}/{_NAME}",
     FILES: _BLOB,
     MILESTONES: rf"s/{_NUMBER}|w/{_NUMBER}/{_BLOB}",
     HEARTBEATS: rf"{_NAME}/{_NUMBER}",
@@ -98,6 +100,10 @@ def claim(number: int) -> str:
 
 def intent(name: Name, block: int) -> str:
     return f"{INTENTS}/{encode_name(name)}/{block}"
+
+
+def evaluation(rounds: int, name: Name) -> str:
+    return f"{EVALUATIONS}/{rounds}/{encode_name(name)}"
 
 
 def file(sha256: Digest) -> str:

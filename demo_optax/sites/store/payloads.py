@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from demo_optax.sites.store import blobs, keys, records
+from demo_optax.sites.store import blobs, keys, records, upgrade
 from demo_optax.sites.store.blobs import TransferLog
 from demo_optax.sites.store.errors import BadObject, DamagedPayload, ForeignObject
 from demo_optax.sites.store.keys import Farewell, Name, PayloadId
@@ -79,11 +79,6 @@ def upload(store: Store, id: PayloadId, payload: Payload, is_wanted: Callable[[]
     blobs.write(store, id.key, data, transfer, id.parts_prefix, is_wanted)
 
 
-def is_bare(store: Store, id: PayloadId, first_part: bytes) -> bool:
-    """Whether it was stored in format 1: in one part, and with no offer."""
-    return store.run.began_in_format_1 and keys.digest(first_part) == id.sha256
-
-
 def _body_start(first_part: bytes) -> int:
     length = int.from_bytes(first_part[:_LENGTH_BYTES], "little")
     return _LENGTH_BYTES + min(length, LONGEST_RECORD)
@@ -102,7 +97,7 @@ def _decode_offer(store: Store, id: PayloadId, data: bytes) -> Offer:
 def download(store: Store, id: PayloadId, body_bytes: int) -> Payload:
     """Raises `BadObject` unless it is this run's, has that size and matches its digest."""
     data = blobs.read_part(store, id.key, body_bytes + LONGEST_RECORD)
-    if is_bare(store, id, data):
+    if upgrade.is_bare_payload(store.run, id, data):
         payload = Payload(Offer(), data)
     else:
         start = _body_start(data)
@@ -122,7 +117,7 @@ def read_offer(store: Store, id: PayloadId) -> Offer | None:
     """Without most of the payload. None if it is missing, damaged or another run's."""
     try:
         data = blobs.read_part(store, id.key, 2 * LONGEST_RECORD)
-        if is_bare(store, id, data):
+        if upgrade.is_bare_payload(store.run, id, data):
             return Offer()
         size = _body_start(data)
         transfer = TransferLog(store, "Downloading an offer", size)

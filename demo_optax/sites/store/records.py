@@ -41,7 +41,7 @@ class RunRecord(Record, frozen=True, kw_only=True):
     """A record that belongs to one run.
 
     Attributes:
-        run: That run's id. Older formats have none, and nor has what is written before a founding.
+        run: That run's id. What is written before a founding has none.
     """
 
     run: Count | None = None
@@ -75,6 +75,7 @@ class Offer(RunRecord, frozen=True):
         averaged: The state that is not trained, in float32.
         climb: By how much its sender's loss grew over its own steps, between two landings.
         has_own_data: Whether its sender trains on data that the others lack, beside `take`'s.
+        may_delete: False if the store refused its sender's last attempt to delete.
     """
 
     norm: Size | None = None
@@ -86,6 +87,7 @@ class Offer(RunRecord, frozen=True):
     averaged: bytes = b""
     climb: float = 0.0
     has_own_data: bool = False
+    may_delete: bool = True
 
     def __post_init__(self) -> None:
         _check_text([*self.metrics, *self.scores])
@@ -131,9 +133,10 @@ class LossHistory(Record, frozen=True):
         mean: A running mean, and `lowest` the lowest that this has been.
         good_rounds: The rounds that it had applied when its loss was last near that.
         good_score: Its score then.
+        good_loss: The loss of that one round, which unlike the mean does not lag while it falls.
         has_risen: Whether it has risen noticeably since, and not come back.
         noise: How much the loss usually moves from round to round.
-        climb: A running mean of its offers' climbs.
+        climb: A running mean of its offers' climbs, and `usual_climb` one with a longer memory.
     """
 
     first: float
@@ -144,6 +147,8 @@ class LossHistory(Record, frozen=True):
     has_risen: bool = False
     noise: Size = 0.0
     climb: float = 0.0
+    good_loss: float | None = None
+    usual_climb: float = 0.0
 
 
 class PayloadSize(Record, frozen=True):
@@ -175,6 +180,7 @@ class SiteRecord(Record, frozen=True):
         score: The running mean of the others' median score for it.
         scored: In how many rounds it has been scored.
         last_score: The others' median in the last of those.
+        opposed: In how many of those rounds its score was far below 0.
         suspect: Whether it seems to harm the run.
     """
 
@@ -191,12 +197,14 @@ class SiteRecord(Record, frozen=True):
     score: float = 0.0
     scored: Count = 0
     last_score: float = 0.0
+    opposed: Count = 0
     suspect: bool = False
     losses: LossHistory | None = None
     last_payload: PayloadSize | None = None
     data_position: DataPosition = field(default=NO_EXAMPLES, name="place")
     metrics: Metrics = {}
     has_own_data: bool = False
+    may_delete: bool = True
 
     def __post_init__(self) -> None:
         _check_text(self.metrics)
@@ -369,14 +377,17 @@ class Run(Record, frozen=True):
         fingerprint: For a recipe other than `local_demo`: what all sites must agree on, as text.
         start: The index of the first weights.
         steps: Its length when it began.
-        stored_guard: `guard`, which older formats left out where it was False.
+        guard: Whether a low score costs a site its weight. With None, it takes a second sign too.
+        guards_opposed_sites: Whether its default guard has the sign of that name.
         local_demo: That recipe's settings. A schedule is None here, and is among the `curves`.
         curves: Its schedules.
         notes: What sites may differ in, as text.
         frozen: A checksum of each leaf that is not trained.
         averaged: The shapes of the state that is averaged.
         shared_bytes: The size of a snapshot.
-        migrated: Whether it began in format 1.
+        migrated: For `upgrade` alone, which also sets the next two. They are never stored.
+        keeps_its_start: Whether its first weights are a milestone.
+        incomplete: If the record lacks what only a site can add, a sentence that says so.
     """
 
     format: Count
@@ -387,7 +398,8 @@ class Run(Record, frozen=True):
     founder: Name | None = None
     steps: Count | None = None
     keep_every: Count | None = None
-    stored_guard: bool | None = field(default=None, name="guard")
+    guard: bool | None = None
+    guards_opposed_sites: bool = False
     leaves: list[LeafRecord] = []
     local_demo: dict[str, int | float | bool | str | None] | None = None
     curves: dict[str, Curve] = {}
@@ -397,25 +409,13 @@ class Run(Record, frozen=True):
     files: dict[str, File] = {}
     shared_bytes: Count = 0
     migrated: bool = False
+    keeps_its_start: bool = True
+    incomplete: str = ""
 
     def __post_init__(self) -> None:
         texts = [*self.fingerprint, *self.fingerprint.values(), *self.notes, *self.notes.values()]
-        texts += [*self.curves, *self.frozen, *self.files]
+        texts += [*self.curves, *self.frozen, *self.files, self.incomplete]
         _check_text(filter(None, [self.founder]), texts)
-
-    @property
-    def guard(self) -> bool | None:
-        """Whether a low score costs a site its weight. With None, it takes a second sign too."""
-        return self.stored_guard if self.format >= 3 else bool(self.stored_guard)
-
-    @property
-    def began_in_format_1(self) -> bool:
-        return self.format == 1 or self.migrated
-
-    @property
-    def has_records_without_id(self) -> bool:
-        """Whether a release that wrote no ids has taken part."""
-        return self.format < 3 or self.migrated
 
     def before_the_first_round(self) -> Manifest:
         """The run's state while no round is sealed. It is never stored."""
@@ -474,6 +474,23 @@ class Heartbeat(RunRecord, frozen=True):
 
     def __post_init__(self) -> None:
         _check_text([], [self.note])
+
+
+class Evaluation(RunRecord, frozen=True):
+    """What one site has measured on the shared weights of one step.
+
+    Attributes:
+        metrics: Those that are the same at any site.
+        own: Those that depend on the site, as a loss on its own data does.
+    """
+
+    step: Count
+    site: Name
+    metrics: Metrics = {}
+    own: Metrics = {}
+
+    def __post_init__(self) -> None:
+        _check_text([self.site, *self.metrics, *self.own])
 
 
 class Claim(RunRecord, frozen=True):

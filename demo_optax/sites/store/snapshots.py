@@ -61,8 +61,8 @@ def permanent(rounds: int) -> SnapshotId:
 
 
 def _start(store: Store) -> SnapshotId:
-    """Format 1 did not keep it, so it may have been collected there."""
-    return SnapshotId(0, is_permanent=not store.run.began_in_format_1)
+    """If the run does not keep it, it may have been collected."""
+    return SnapshotId(0, is_permanent=store.run.keeps_its_start)
 
 
 def _permanent_rounds(store: Store) -> list[int]:
@@ -91,7 +91,7 @@ def available(store: Store) -> list[SnapshotId]:
 
 def milestones(store: Store) -> list[int]:
     """The rounds of those that are not about to be collected, oldest first."""
-    if store.run.format == 1:
+    if store.run.incomplete:
         return []
     found = available(store)
     kept = retention.thinned([id.rounds for id in found])

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from demo_optax.sites.store import backend, keys, records
+from demo_optax.sites.store import backend, keys, records, upgrade
 from demo_optax.sites.store.backend import Location
 from demo_optax.sites.store.bucket import Bucket
 from demo_optax.sites.store.errors import ForeignObject
@@ -50,6 +50,11 @@ class Store(Bucket):
     def bind(self, run: Run) -> None:
         """From now on it marks its records as that run's, and refuses those of any other."""
         self._run = run
+
+    def require_complete_run(self, purpose: str) -> None:
+        """Raises a `ValueError` that the store cannot do that, if its run's record lacks a part."""
+        if self.run.incomplete:
+            raise ValueError(f"The store {self.label} cannot {purpose} yet. {self.run.incomplete}")
 
     def wait_until_there(self) -> None:
         """Returns once the store holds this run. Raises `Stopped` if it never will again."""
@@ -108,10 +113,10 @@ class Store(Bucket):
     def decode(self, kind: type[R], data: bytes, key: str) -> R:
         """Raises `BadObject` unless the bytes are such a record, and this run's."""
         record = records.decode(kind, data, key)
-        if self._run is None or record.run == self._run.id:
+        if self._run is None:
             return record
-        may_lack_id = self._run.has_records_without_id or kind in records.BEFORE_A_FOUNDING
-        if record.run is None and may_lack_id:
+        record = upgrade.of_record(self._run, record)
+        if record.run == self._run.id or (record.run is None and kind in records.BEFORE_A_FOUNDING):
             return record
         self.retry(self._confirm)  # It may be this job that is out of date.
         raise ForeignObject(key, f"belongs to another run than {keys.RUN!r} does")
