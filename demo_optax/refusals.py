@@ -4,7 +4,7 @@ import contextlib
 import dis
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 
@@ -32,7 +32,7 @@ def in_words(error: BaseException) -> str | None:
 
 
 @contextlib.contextmanager
-def as_one_line() -> Iterator[None]:
+def as_one_line(escaped: Callable[[str], str] = str) -> Iterator[None]:
     """Exits with the message of such an error, and quietly on Ctrl-C. A bug keeps its traceback."""
     try:
         yield
@@ -42,4 +42,4 @@ def as_one_line() -> Iterator[None]:
         words = in_words(error)
         if words is None:
             raise
-        sys.exit(f"error: {words}")
+        sys.exit(f"error: {escaped(words)}")

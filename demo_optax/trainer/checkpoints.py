@@ -4,8 +4,10 @@ A checkpoint spares a site a download, and keeps the work that it has not sent.
 """
 
 import contextlib
+import shutil
 import urllib.parse
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,8 +20,10 @@ from demo_optax.trainer import machine, upgrade
 from demo_optax.trainer.config import SiteConfig
 from demo_optax.trainer.data.mixture import Position
 from demo_optax.trainer.data.shards import log
+from demo_optax.trainer.divergence import Baseline
 
 _NOTES = "site.json"
+_METADATA_BYTES = 2**20
 
 
 class Notes(msgspec.Struct, frozen=True):
@@ -27,6 +31,7 @@ class Notes(msgspec.Struct, frozen=True):
 
     inner: str | None = None
     position: Position = Position()
+    baseline: Baseline = Baseline()
 
 
 def _cause(error: BaseException) -> str:
@@ -55,11 +60,11 @@ class SiteFolder:
             ) from None
         if len(set(machine.from_all_processes(notes.position.rows % 2**31))) > 1:
             raise ValueError(f"The hosts see different files in {self.path}. Give a shared --out.")
-        return notes if self._steps() else Notes(position=notes.position)
+        return notes if self._steps() else msgspec.structs.replace(notes, inner=None)
 
     def write_notes(self, notes: Notes) -> None:
         if jax.process_index() == 0:
-            with self._writing():
+            with self.writing():
                 self.path.mkdir(parents=True, exist_ok=True)
                 partial = self.path / f"{_NOTES}.partial"
                 partial.write_bytes(msgspec.json.encode(notes))
@@ -90,23 +95,41 @@ class SiteFolder:
             log.warning("The checkpoint of step %d %s. It is now %s.", step, why, aside)
         machine.from_all_processes(True)  # No one lists the folder before that is done.
 
+    def open_for_saving(self) -> None:
+        """Removes any checkpoint that a kill has left half written. Call it once the site is in."""
+        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+        path = self.path if "://" in str(self.path) else self.path.resolve()
+        with self.writing():
+            self._saver = ocp.CheckpointManager(path, options=options)
+
     def save(self, step: int, opt_state: Any) -> None:
         """It returns while the files are still being written."""
-        with self._writing():
-            if self._saver is None:
-                keep_two = ocp.CheckpointManagerOptions(max_to_keep=2)
-                path = self.path if "://" in str(self.path) else self.path.resolve()
-                self._saver = ocp.CheckpointManager(path, options=keep_two)
+        assert self._saver is not None
+        with self.writing():
             if step not in self._saver.all_steps():
+                self._saver.wait_until_finished()
+                self._check_the_room(opt_state)
                 self._saver.save(step, args=ocp.args.StandardSave(opt_state), force=True)
+
+    def _check_the_room(self, opt_state: Any) -> None:
+        """If the disk fills during a save, each of Orbax's threads prints a traceback."""
+        if "://" in str(self.path):
+            return
+        needed = sum(leaf.nbytes for leaf in jax.tree.leaves(opt_state)) + _METADATA_BYTES
+        free = shutil.disk_usage(self.path).free
+        if machine.from_all_processes(free < needed).any():
+            raise OSError(
+                f"a checkpoint takes {needed / 1e6:,.1f} MB, and {free / 1e6:,.1f} are free"
+            )
 
     def close(self) -> None:
         if self._saver is not None:
-            with self._writing():
+            with self.writing():
                 self._saver.close()
 
     @contextlib.contextmanager
-    def _writing(self) -> Any:
+    def writing(self) -> Iterator[None]:
+        """Turns a failure to write into an error that names the folder and the fix."""
         try:
             yield
         except (OSError, ValueError) as error:

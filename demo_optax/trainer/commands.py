@@ -1,7 +1,9 @@
 """What `train`, `plan`, `prepare` and `export` do, from their flags."""
 
 import argparse
+import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -14,8 +16,9 @@ import jax
 import tyro
 
 import demo_optax as dx
+from demo_optax import refusals
 from demo_optax.trainer import config as configs
-from demo_optax.trainer import display, errors, local_sites, loop, machine, upgrade
+from demo_optax.trainer import display, local_sites, loop, machine, upgrade
 from demo_optax.trainer import run as runs
 from demo_optax.trainer.config import PrepareConfig, TrainConfig
 from demo_optax.trainer.data import prepare as preparing
@@ -77,7 +80,7 @@ def train(given: TrainConfig, terminal: Terminal) -> None:
         machine.reuse_freed_memory()
         has_ended = loop.train(config, terminal)
     if not has_ended:
-        sys.exit("Ended by SIGTERM. Run it again to rejoin.")
+        sys.exit("Ended by SIGTERM or Ctrl-C. Run it again to rejoin.")
     if config.hosts.rank:
         return
     terminal.sum_up()
@@ -138,7 +141,8 @@ def export(config: ExportConfig, terminal: Terminal) -> None:
 
 def main(command: str, flags: list[str]) -> None:
     terminal = Terminal()
-    try:
+    escaped = functools.partial(printable, keep="\n")
+    with refusals.as_one_line(escaped), contextlib.closing(terminal):
         config = parse(command, flags)
         is_quiet = isinstance(config, TrainConfig) and config.hosts.rank > 0
         display.send_the_log_to(terminal, logging.WARNING if is_quiet else logging.INFO)
@@ -148,7 +152,3 @@ def main(command: str, flags: list[str]) -> None:
             prepare(config, terminal)
         else:
             export(config, terminal)
-    except errors.EXPECTED as error:
-        sys.exit(printable(f"error: {errors.in_words(error)}", keep="\n"))
-    finally:
-        terminal.close()

@@ -15,6 +15,8 @@ class Figures(NamedTuple):
     """A site's, since it started.
 
     Attributes:
+        loss: The mean over its last round, which ended at `step`.
+        held_out_loss: That of the shared weights of `held_out_step`.
         gradient_bytes: What its steps' gradients would have taken in bfloat16.
     """
 
@@ -22,6 +24,7 @@ class Figures(NamedTuple):
     steps: int | None
     loss: float | None
     held_out_loss: float | None
+    held_out_step: int
     tokens_a_second: float
     uploaded: int
     gradient_bytes: int
@@ -51,14 +54,14 @@ class Terminal(Display):
 
     def show(self, name: str, figures: Figures) -> None:
         self.figures[name] = figures
-        if figures.loss is None:
-            return
         latest = max(self.figures.values(), key=lambda own: own.step)
+        if latest.loss is None:
+            return
         counting = [self.figures[x] for x in latest.members if x in self.figures] or [figures]
         speed = sum(own.tokens_a_second for own in counting)
         uploaded = sum(own.uploaded for own in self.figures.values())
         words = (
-            f"loss {figures.loss:.3f}, {speed:,.0f} tokens/s, up {uploaded / 1e6:,.1f} MB, "
+            f"loss {latest.loss:.3f}, {speed:,.0f} tokens/s, up {uploaded / 1e6:,.1f} MB, "
             f"last round: {', '.join(latest.members) or 'none yet'}"
         )
         if sys.stdout.isatty():
@@ -87,9 +90,9 @@ class Terminal(Display):
 
     def sum_up(self) -> None:
         self.close()
-        latest = max(self.figures.values(), key=lambda own: own.step)
+        latest = max(self.figures.values(), key=lambda own: own.held_out_step)
         self.say(
-            f"The run has ended at step {latest.step:,}. The held-out loss is "
+            f"The run has ended at step {latest.held_out_step:,}. The held-out loss is "
             f"{latest.held_out_loss:.4f}."
         )
         uploaded = sum(own.uploaded for own in self.figures.values())

@@ -10,7 +10,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 
-from demo_optax.trainer import display, errors, loop, machine
+from demo_optax import refusals
+from demo_optax.trainer import display, loop, machine
 from demo_optax.trainer.config import TrainConfig
 from demo_optax.trainer.display import Display, Figures, Terminal
 
@@ -57,8 +58,11 @@ def _run_a_site(config: TrainConfig, pipe: Connection, is_founder: bool) -> None
         relay.send("ended" if loop.train(config, relay) else "stopped")
     except EOFError:
         return
-    except errors.EXPECTED as error:
-        relay.send("failed", errors.in_words(error))
+    except Exception as error:
+        words = refusals.in_words(error)
+        if words is None:
+            raise
+        relay.send("failed", words)
 
 
 def _messages(pipes: dict[Connection, str]) -> Iterator[tuple[str, str, object]]:

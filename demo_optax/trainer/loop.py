@@ -1,8 +1,8 @@
 """One site's part of a run, from its flags to its last step."""
 
+import collections
 import contextlib
 import dataclasses
-import math
 import zlib
 from typing import Any
 
@@ -12,15 +12,17 @@ import optax
 import demo_optax as dx
 from demo_optax.trainer import machine, planning
 from demo_optax.trainer import run as runs
+from demo_optax.trainer.board import Board
 from demo_optax.trainer.checkpoints import Notes, SiteFolder
 from demo_optax.trainer.config import TrainConfig
 from demo_optax.trainer.data import sources
 from demo_optax.trainer.data.mixture import Loader, Mixture
 from demo_optax.trainer.data.shards import log
 from demo_optax.trainer.display import Display
+from demo_optax.trainer.divergence import PATIENCE, Baseline, DivergenceCheck
 from demo_optax.trainer.model import hub, network, weights
 from demo_optax.trainer.model.network import Params
-from demo_optax.trainer.monitor import Monitor
+from demo_optax.trainer.monitor import HeldOutLoss, Monitor, first_held_out_losses
 from demo_optax.trainer.planning import SitePlan
 from demo_optax.trainer.run import Run
 
@@ -37,7 +39,7 @@ def show_the_plan(config: TrainConfig, display: Display) -> None:
 
 
 def train(config: TrainConfig, display: Display) -> bool:
-    """Returns whether the run has ended. Otherwise SIGTERM has stopped this site."""
+    """Returns whether the run has ended. Otherwise SIGTERM or Ctrl-C has stopped this site."""
     own = config.site
     assert own.store is not None and own.name is not None
     run = runs.find(config)
@@ -69,33 +71,55 @@ def train(config: TrainConfig, display: Display) -> bool:
             **run.founding_arguments(shared),
         )
         stack.enter_context(site)
+        stack.enter_context(machine.ctrl_c_as_sigterm())
         tx = optax.chain(optax.clip_by_global_norm(1.0), site.tx)
         params, opt_state = site.sync(params, _first_state(config, run, tx, params))
         if site.terminated:
             return False
         folder = SiteFolder(own, int(opt_state[-1].run), run.record.format)
         stack.callback(folder.close)
+        folder.open_for_saving()
         loader = Loader(mixture, site.take, notes.position, plan.batch, plan.at_once)
         stack.enter_context(loader)
-        monitor = Monitor(site, plan, run.record, display, str(folder.path / "tensorboard"))
-        stack.callback(monitor.close)
-        monitor.load(mixture, loader)
-        training = _Training(site, plan, folder, loader, monitor, own.save_every or 1)
+        board = stack.enter_context(contextlib.closing(Board(folder)))
+        monitor = Monitor(site, plan, display, board)
+        monitor.load(mixture, loader, run.record.held_out)
+        check = _divergence_check(run, site, mixture, notes.baseline)
+        training = _Training(site, plan, folder, loader, monitor, check, run.record.every)
         if site.running:
             loader.is_ready(0)
-            loss = monitor.validate(opt_state)
-            log.info("%s", f"Joined at step {site.step:,}. The held-out loss is {loss:.4f}.")
+            log.info("%s", f"Joined at step {site.step:,}. {training.validate(opt_state)}")
+            training.stop_if_diverged(opt_state, patience=1)
             display.wait_for_the_others()
-            opt_state = training.take_steps(tx, params, opt_state, run.record.every)
+            opt_state = training.take_steps(tx, params, opt_state, own.save_every or 1)
         has_ended = not site.terminated
         if has_ended:
-            monitor.validate(opt_state)
+            training.validate(opt_state)
             log.info("Memory peaked at %.2f GB.", machine.peak_gigabytes())
         else:
             training.save(opt_state)
         site.close()
         monitor.report()
+        if has_ended and (symptom := check.symptom(patience=1)):
+            raise ValueError(
+                f"The run diverged as it ended: {symptom}. Export a milestone of step "
+                f"{check.baseline.good_step:,} or earlier with --step, which demo-optax status "
+                "lists, or found another run with a lower --learning-rate."
+            )
         return has_ended
+
+
+def _divergence_check(
+    run: Run, site: dx.sites.Site, mixture: Mixture, baseline: Baseline
+) -> DivergenceCheck:
+    if run.store is not None and not baseline.lowest and site.shared_step:
+        # The run may have diverged before this site came.
+        losses = first_held_out_losses(run.store, mixture, run.architecture.vocabulary)
+        baseline = Baseline(losses, rewound_at=site.rewound_at)
+    shares = collections.defaultdict[str, float](float)
+    for source, share in zip(mixture.sources, mixture.token_shares(), strict=True):
+        shares[source.corpus.digest] += share
+    return DivergenceCheck(baseline, shares)
 
 
 def _check_the_hosts_agree(config: TrainConfig, plan: SitePlan, mixture: Mixture) -> None:
@@ -135,53 +159,88 @@ def _first_state(
 
 @dataclasses.dataclass(frozen=True)
 class _Training:
+    """A site that has joined its run, whose rounds have `every` steps."""
+
     site: dx.sites.Site
     plan: SitePlan
     folder: SiteFolder
     loader: Loader
     monitor: Monitor
-    save_every: int
+    check: DivergenceCheck
+    every: int
 
     def take_steps(
-        self, tx: optax.GradientTransformation, params: Params, opt_state: Any, every: int
+        self, tx: optax.GradientTransformation, params: Params, opt_state: Any, save_every: int
     ) -> Any:
-        """The host runs ahead of the devices, and looks at them only once in a round."""
+        """The host runs ahead of the devices, and looks at them only once or twice in a round."""
         site = self.site
         step = network.training_step(self.plan.network, tx)
         saved_at = site.step
+        landed_at = site.shared_step
         taken = 0
-        self.monitor.start_the_clock()
+        self.monitor.start_anew()
         while site.running:
             if not self.loader.is_ready(_SECONDS_A_LOOK):
                 continue
             rows, shared_rows = self.loader.next_batch()
             params, opt_state, loss, tokens = step(params, opt_state, rows)
             self.monitor.note(loss, tokens)
-            metrics = {"loss": loss, **self.monitor.metrics}
             params, opt_state = site.sync(
-                params, opt_state, tokens=tokens, metrics=metrics, examples=shared_rows
+                params, opt_state, tokens=tokens, metrics={"loss": loss}, examples=shared_rows
             )
             taken += 1
-            if taken % min(every, self.save_every) or not site.running:
+            if site.shared_step != landed_at:
+                landed_at = site.shared_step
+                self._after_a_landing(opt_state)
+            if taken % min(self.every, save_every) or not site.running:
                 continue
-            self.monitor.report()
-            self.folder.write_notes(Notes(self.plan.inner, self.loader.position))
-            if site.step // self.save_every > saved_at // self.save_every:
+            self._write_notes()
+            if site.step // save_every > saved_at // save_every:
                 saved_at = site.step
-                self._validate_and_save(opt_state)
+                held_out = self.validate(opt_state)
+                self.stop_if_diverged(opt_state, PATIENCE)
+                self.save(opt_state)
+                log.info("%s", f"Saved step {site.step:,}. {held_out}")
         self.monitor.report()
         return opt_state
 
-    def _validate_and_save(self, opt_state: Any) -> None:
-        loss = self.monitor.validate(opt_state)
-        if not math.isfinite(loss):
+    def _after_a_landing(self, opt_state: Any) -> None:
+        site = self.site
+        is_rewound = site.rewound_at != self.check.baseline.rewound_at
+        if is_rewound:
+            self.monitor.start_anew()  # Its last steps were taken on weights that are given up.
+        self.monitor.report()
+        if self.monitor.loss is not None:
+            self.check.note_a_round(self.monitor.loss)
+        if is_rewound or site.is_at_a_milestone:
+            self.validate(opt_state)
+        if site.running:
+            is_about_to_end = site.steps is not None and site.steps - site.step <= 2 * self.every
+            self.stop_if_diverged(opt_state, patience=1 if is_about_to_end else PATIENCE)
+
+    def validate(self, opt_state: Any) -> HeldOutLoss:
+        held_out = self.monitor.validate(opt_state)
+        if self.site.rewound_at != self.check.baseline.rewound_at:
+            self.check.baseline = Baseline(rewound_at=self.site.rewound_at)
+        self.check.note_held_out_losses(held_out.step, held_out.by_digest)
+        return held_out
+
+    def stop_if_diverged(self, opt_state: Any, patience: int) -> None:
+        """`patience` is the number of rounds for which the training loss may be high."""
+        bad_rounds = self.check.baseline.bad_rounds
+        if bad_rounds and bad_rounds % patience == 0:
+            self.validate(opt_state)
+        if symptom := self.check.symptom(patience):
+            self._write_notes()
             raise ValueError(
-                f"The run has diverged by step {self.site.step:,}. Rewind it and lower its rate, "
-                "with demo-optax amend."
+                f"The run has diverged: {symptom}. Go back to a milestone of step "
+                f"{self.check.baseline.good_step:,} or earlier, which demo-optax status lists, "
+                "with demo-optax amend --rewind, and give it a lower --rate. Then start again."
             )
-        self.save(opt_state)
-        log.info("%s", f"Saved step {self.site.step:,}. The held-out loss is {loss:.4f}.")
+
+    def _write_notes(self) -> None:
+        self.folder.write_notes(Notes(self.plan.inner, self.loader.position, self.check.baseline))
 
     def save(self, opt_state: Any) -> None:
-        self.folder.write_notes(Notes(self.plan.inner, self.loader.position))
+        self._write_notes()
         self.folder.save(self.site.step, self.site.for_saving(opt_state))

@@ -1,12 +1,14 @@
 """This site's processes and devices, and how they should compute."""
 
+import contextlib
 import ctypes
 import os
 import platform
 import re
 import resource
+import signal
 import sys
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import jax
@@ -40,6 +42,24 @@ def reuse_freed_memory() -> None:
     if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
         for parameter, value in _MALLOC.items():
             ctypes.CDLL(None).mallopt(parameter, value)
+
+
+@contextlib.contextmanager
+def ctrl_c_as_sigterm() -> Iterator[None]:
+    """The first Ctrl-C lets a site save and leave, as SIGTERM does. A second interrupts that."""
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def connect(hosts: HostsConfig) -> None:

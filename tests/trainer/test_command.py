@@ -15,7 +15,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import demo_optax as dx
-from demo_optax.trainer import commands, errors, run
+from demo_optax import refusals
+from demo_optax.trainer import commands, run
 from demo_optax.trainer.model import architecture, hub, network, weights
 from tests.helpers import assert_equal
 from tests.launch import environment, free_address, run_together
@@ -89,16 +90,13 @@ def test_a_site_resumes_exactly_with_no_model_and_any_milestone_is_exported(
     assert "Restored its own state of step 10" in printed and "Joined at step 10" in printed
     assert "This site computes on 8 × cpu, in float32" in printed
     joined, ended = map(float, re.findall(r"The held-out loss is (\d+\.\d+)", printed))
-    assert ended < joined - 0.3 and printed.count("The held-out loss on") == 4
+    assert ended < joined - 0.3 and printed.count("The held-out loss on") == 2 * 3
     store = folder / "store"
     assert_equal(dx.sites.load(store), dx.sites.load(unbroken / "store"))
     status = dx.sites.status(store)
     assert 0.9 < status.tokens / (24 * 16 * 16) < 1
-    assert {
-        "held-out loss",
-        "held-out loss, shared 1",
-        "held-out loss, own 1",
-    } < status.metrics.keys()
+    assert status.evaluations[-1].metrics.keys() == {"held-out loss, shared 1"}
+    assert status.evaluations[-1].own["a"].keys() == {"held-out loss", "held-out loss, own 1"}
     command("report", store, folder / "report.html")
     assert "held-out loss, own 1" in (folder / "report.html").read_text().lower()
     events = b"".join(x.read_bytes() for x in folder.glob("site-a/run-*/tensorboard/events*"))
@@ -138,7 +136,7 @@ def test_a_full_disk_is_not_taken_for_a_full_card(paused, tmp_path, monkeypatch)
     with pytest.raises(SystemExit, match="No space left.*another --out") as ending:
         site(shutil.copytree(paused, tmp_path / "copy"), "--save-every", 4)
     assert "micro-batch" not in str(ending.value)
-    assert "micro-batch" in errors.in_words(jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED"))
+    assert "micro-batch" in refusals.in_words(jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED"))
 
 
 @pytest.mark.slow
@@ -335,7 +333,9 @@ def test_sites_with_own_shared_and_mixed_data_leave_nothing_private_in_the_bucke
         assert [log.count("% of the tokens come from") for log in logs] == [1, 1, 2, 0]
         status = dx.sites.status(store.url)
         assert status.ended and all(site.counted > 0.9 for site in status.sites.values())
-        assert status.sites["a"].metrics["held-out loss, own 1"] > 0 and len(status.sites) == 3
+        assert (
+            status.evaluations[-1].own["a"]["held-out loss, own 1"] > 0 and len(status.sites) == 3
+        )
         bucket = stores.Bucket(server, "").store()
         objects = {x["path"]: bytes(bucket.get(x["path"]).bytes()) for x in bucket.list().collect()}
 

@@ -1,0 +1,48 @@
+"""A site's curves for TensorBoard."""
+
+import math
+import time
+from collections.abc import Mapping
+
+import jax
+from tensorboardX import summary
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event
+
+from demo_optax.trainer.checkpoints import SiteFolder
+
+# In a bucket, each flush uploads the whole file.
+_SECONDS_BETWEEN_FLUSHES = 30.0
+
+
+class Board:
+    """It writes in the caller's thread. That of a `SummaryWriter` would die of a full disk."""
+
+    def __init__(self, folder: SiteFolder) -> None:
+        self._folder = folder
+        self._writer: EventsWriter | None = None
+        self._flushed_at = -math.inf
+
+    def plot(self, step: int, scalars: Mapping[str, float]) -> None:
+        """Adds a point to each of those curves. Only the site's first process writes."""
+        if jax.process_index():
+            return
+        with self._folder.writing():
+            if self._writer is None:
+                path = self._folder.path / "tensorboard"
+                path.mkdir(parents=True, exist_ok=True)
+                self._writer = EventsWriter(str(path / "events"))
+            for name, value in scalars.items():
+                if math.isfinite(value):
+                    scalar = summary.scalar(name.replace(", ", "/").replace(" ", "_"), value)
+                    self._writer.write_event(
+                        Event(wall_time=time.time(), step=step, summary=scalar)
+                    )
+            if time.monotonic() > self._flushed_at + _SECONDS_BETWEEN_FLUSHES:
+                self._flushed_at = time.monotonic()
+                self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with self._folder.writing():
+                self._writer.close()
