@@ -116,6 +116,12 @@ def open_corpus(address: str, context: int, expected: Collection[str] = ()) -> C
         index = msgspec.convert(msgspec.json.decode(data, type=dict) | _NOT_IN_INDEX_1, Index)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise shards.damaged(bucket, shards.INDEX, f"is damaged ({error})") from None
+    if not expected and index.chat_context:
+        shards.log.warning(
+            "%s has an older release's chats, some of which may be cut or have a wrong mask. For a "
+            "new run, prepare them again from their files.",
+            address,
+        )
     return _Corpus1(bucket, index, data, context)
 
 
@@ -193,7 +199,7 @@ def cached_corpus(
         kept = folder / inputs.digest(rules=1)[:32]
         # Whatever is wrong with the files, today's rules say it better.
         with contextlib.suppress(ValueError):
-            corpus = open_corpus(str(kept), inputs.context)
+            corpus = open_corpus(str(kept), inputs.context, expected)
             if corpus is not None:
                 cache.make_private(kept)
             else:

@@ -44,6 +44,7 @@ class ChatEncoder:
             if message.role != "assistant":
                 has_a_question = has_a_question or bool(message.content.strip())
                 continue
+            is_full = is_full or number >= self._context  # Each message takes a token at least.
             if not has_a_question or is_full:
                 passed_over[too_long if is_full else "answers with no question"] += 1
                 continue
