@@ -8,6 +8,7 @@ import shutil
 import urllib.parse
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from etils import epath
 import demo_optax as dx
 from demo_optax.trainer import machine, upgrade
 from demo_optax.trainer.config import SiteConfig
+from demo_optax.trainer.data import cache
 from demo_optax.trainer.data.mixture import Position
 from demo_optax.trainer.data.shards import log
 from demo_optax.trainer.divergence import Baseline
@@ -100,6 +102,8 @@ class SiteFolder:
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         path = self.path if "://" in str(self.path) else self.path.resolve()
         with self.writing():
+            if "://" not in str(path):  # A state holds steps on the site's own data.
+                cache.make_private(Path(path))
             self._saver = ocp.CheckpointManager(path, options=options)
 
     def save(self, step: int, opt_state: Any) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from demo_optax.trainer import commands, config, upgrade
+from demo_optax.trainer import commands, config, run, upgrade
+from demo_optax.trainer.checkpoints import SiteFolder
 from demo_optax.trainer.data import prepare, writing
 from demo_optax.trainer.data.tokenizer import Tokenizer
 from demo_optax.trainer.model import small
@@ -108,7 +109,7 @@ def test_of_two_prepares_to_one_address_one_is_refused_and_the_other_is_whole(
         prepared(tmp_path, "third")
 
 
-def test_tokens_are_as_private_as_their_text(tmp_path):
+def test_tokens_and_checkpoints_are_as_private_as_their_text(tmp_path):
     def mode(folder):
         return stat.S_IMODE(Path(folder).stat().st_mode)
 
@@ -118,6 +119,10 @@ def test_tokens_are_as_private_as_their_text(tmp_path):
     )
     path.chmod(0o600)
     assert mode(corpus_of(path).address) == mode(prepared(tmp_path).address) == 0o700
+    folder = SiteFolder(config.SiteConfig(name="a", out=str(tmp_path)), 1, run.FORMAT)
+    folder.open_for_saving()
+    folder.close()
+    assert mode(folder.path) == 0o700
 
 
 def test_a_tilde_is_the_home_folder_and_a_url_is_refused_at_the_start(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ _OWNER_ONLY = 0o700
 
 
 def make_private(folder: Path) -> None:
-    """Tokens are as private as their text. Some file systems have no modes to set."""
+    """Makes a folder that only its owner may enter. Some file systems have no modes to set."""
     folder.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
     with contextlib.suppress(OSError):
         folder.chmod(_OWNER_ONLY)
