@@ -28,6 +28,9 @@ from demo_optax.optimizers._large_kernels import Kernel
 
 DECAY = 0.98
 DAMPING = 1e-3
+# A factor with a smaller mean eigenvalue counts as 0. Near float32's least number, some of its
+# entries underflow before others, and it would no longer be positive definite.
+_NEGLIGIBLE = 1e-26
 # A longer side has a factor for each block of it, so that memory and time grow with the weights.
 LONGEST_BLOCK = 4096
 _BLOCK_MULTIPLE = 128
@@ -191,5 +194,6 @@ def _root(factor: jax.Array) -> jax.Array:
     blocks = _in_blocks(factor, side)
     traces = jnp.trace(blocks, axis1=2, axis2=3)[..., None, None]
     mean = traces.sum(axis=1, keepdims=True) / rows
-    damped = blocks / jnp.where(mean > 0, mean, 1) + DAMPING * jnp.eye(side)[None, None]
+    mean = jnp.where(mean > _NEGLIGIBLE, mean, 1)
+    damped = blocks / mean + DAMPING * jnp.eye(side)[None, None]
     return _from_blocks(matrices.inverse_root(damped, condition=rows / DAMPING + side), rows)
