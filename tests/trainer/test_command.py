@@ -351,5 +351,5 @@ def test_sites_with_own_shared_and_mixed_data_leave_nothing_private_in_the_bucke
     assert not any(
         map(is_in_the_bucket, ["QaZ 7 QaZ", "QbZ 7 QbZ", "secret", "diary", tmp_path.name])
     )
-    digests = [x.name.rpartition("-")[2][:12] for x in tmp_path.glob("*/tokens-*.npy")]
+    digests = [x.name.split("-")[2] for x in tmp_path.glob("*/tokens-*.bin")]
     assert len(digests) == 2 and not any(map(is_in_the_bucket, digests))
