@@ -13,6 +13,9 @@ import msgspec
 _FAR = 1.0
 # A spike may pass, so the training loss must stay high for this many rounds.
 PATIENCE = 4
+# A run that ends has no time to recover. There, the larger of this share and these nats is enough.
+_SHARE_AT_THE_END = 0.125
+_NATS_AT_THE_END = 0.25
 
 
 class Baseline(msgspec.Struct, frozen=True):
@@ -20,14 +23,16 @@ class Baseline(msgspec.Struct, frozen=True):
 
     Attributes:
         lowest: The lowest held-out loss of each source, by its digest.
-        good_step: The last step at which the held-out loss was not far above that.
-        bad_rounds: For how many rounds in a row the training loss has been.
+        good_step: The last step at which the held-out loss was near that.
+        bad_rounds: For how many rounds in a row the training loss has been far above it.
+        is_unfit_to_end: Whether the last round's was too high for a run that ends.
         rewound_at: The step of that rewind.
     """
 
     lowest: dict[str, float] = {}
     good_step: int = 0
     bad_rounds: int = 0
+    is_unfit_to_end: bool = False
     rewound_at: int | None = None
 
 
@@ -45,8 +50,10 @@ class DivergenceCheck:
         shares = self._shares.items()
         return sum(share * losses.get(digest, math.inf) for digest, share in shares if share)
 
-    def _is_high(self, loss: float) -> bool:
-        return not math.isfinite(loss) or loss > self._mixed(self.baseline.lowest) + _FAR
+    def _is_high(self, loss: float, at_the_end: bool) -> bool:
+        lowest = self._mixed(self.baseline.lowest)
+        margin = max(_SHARE_AT_THE_END * lowest, _NATS_AT_THE_END) if at_the_end else _FAR
+        return not math.isfinite(loss) or loss > lowest + min(margin, _FAR)
 
     def note_held_out_losses(self, step: int, losses: Mapping[str, float]) -> None:
         """Those of each source, by its digest, on the shared weights of that step."""
@@ -57,23 +64,33 @@ class DivergenceCheck:
         self.baseline = msgspec.structs.replace(self.baseline, lowest=lowest)
         self._held_out_loss = self._mixed(losses)
         self._held_out_step = step
-        if not self._is_high(self._held_out_loss):
+        if not self._is_high(self._held_out_loss, at_the_end=True):
             self.baseline = msgspec.structs.replace(self.baseline, good_step=step)
 
     def note_a_round(self, training_loss: float) -> None:
         self._training_loss = training_loss
-        bad_rounds = self.baseline.bad_rounds + 1 if self._is_high(training_loss) else 0
-        self.baseline = msgspec.structs.replace(self.baseline, bad_rounds=bad_rounds)
+        is_bad = self._is_high(training_loss, at_the_end=False)
+        self.baseline = msgspec.structs.replace(
+            self.baseline,
+            bad_rounds=self.baseline.bad_rounds + 1 if is_bad else 0,
+            is_unfit_to_end=self._is_high(training_loss, at_the_end=True),
+        )
 
-    def symptom(self, patience: int) -> str | None:
-        """What shows that the run has diverged, if the last that many rounds were bad."""
+    def is_suspicious(self, at_the_end: bool) -> bool:
+        """Whether the training losses call for a look at the held-out loss."""
+        if at_the_end:
+            return self.baseline.is_unfit_to_end
+        return self.baseline.bad_rounds > 0 and self.baseline.bad_rounds % PATIENCE == 0
+
+    def symptom(self, at_the_end: bool) -> str | None:
+        """What shows that the run has diverged, if anything does."""
         loss = self._held_out_loss
         held_out = f"the held-out loss is {loss:,.4f} at step {self._held_out_step:,}"
         if not math.isfinite(loss):
             return held_out
-        if self.baseline.bad_rounds < patience:
+        if not (self.is_suspicious(at_the_end) or self.baseline.bad_rounds >= PATIENCE):
             return None
-        if self._is_high(loss):
+        if self._is_high(loss, at_the_end):
             return f"{held_out}, and was {self._mixed(self.baseline.lowest):,.4f}"
         if not math.isfinite(self._training_loss):
             return f"this site's training loss is {self._training_loss}"

@@ -19,7 +19,7 @@ from demo_optax.trainer.data import sources
 from demo_optax.trainer.data.mixture import Loader, Mixture
 from demo_optax.trainer.data.shards import log
 from demo_optax.trainer.display import Display
-from demo_optax.trainer.divergence import PATIENCE, Baseline, DivergenceCheck
+from demo_optax.trainer.divergence import Baseline, DivergenceCheck
 from demo_optax.trainer.model import hub, network, weights
 from demo_optax.trainer.model.network import Params
 from demo_optax.trainer.monitor import HeldOutLoss, Monitor, first_held_out_losses
@@ -89,7 +89,7 @@ def train(config: TrainConfig, display: Display) -> bool:
         if site.running:
             loader.is_ready(0)
             log.info("%s", f"Joined at step {site.step:,}. {training.validate(opt_state)}")
-            training.stop_if_diverged(opt_state, patience=1)
+            training.stop_if_diverged(opt_state)
             display.wait_for_the_others()
             opt_state = training.take_steps(tx, params, opt_state, own.save_every or 1)
         has_ended = not site.terminated
@@ -100,7 +100,7 @@ def train(config: TrainConfig, display: Display) -> bool:
             training.save(opt_state)
         site.close()
         monitor.report()
-        if has_ended and (symptom := check.symptom(patience=1)):
+        if has_ended and (symptom := check.symptom(at_the_end=True)):
             raise ValueError(
                 f"The run diverged as it ended: {symptom}. Export a milestone of step "
                 f"{check.baseline.good_step:,} or earlier with --step, which demo-optax status "
@@ -198,7 +198,7 @@ class _Training:
             if site.step // save_every > saved_at // save_every:
                 saved_at = site.step
                 held_out = self.validate(opt_state)
-                self.stop_if_diverged(opt_state, PATIENCE)
+                self.stop_if_diverged(opt_state)
                 self.save(opt_state)
                 log.info("%s", f"Saved step {site.step:,}. {held_out}")
         self.monitor.report()
@@ -215,8 +215,7 @@ class _Training:
         if is_rewound or site.is_at_a_milestone:
             self.validate(opt_state)
         if site.running:
-            is_about_to_end = site.steps is not None and site.steps - site.step <= 2 * self.every
-            self.stop_if_diverged(opt_state, patience=1 if is_about_to_end else PATIENCE)
+            self.stop_if_diverged(opt_state)
 
     def validate(self, opt_state: Any) -> HeldOutLoss:
         held_out = self.monitor.validate(opt_state)
@@ -225,17 +224,19 @@ class _Training:
         self.check.note_held_out_losses(held_out.step, held_out.by_digest)
         return held_out
 
-    def stop_if_diverged(self, opt_state: Any, patience: int) -> None:
-        """`patience` is the number of rounds for which the training loss may be high."""
-        bad_rounds = self.check.baseline.bad_rounds
-        if bad_rounds and bad_rounds % patience == 0:
+    def stop_if_diverged(self, opt_state: Any) -> None:
+        """Raises a `ValueError`, and leaves the run open for a rewind."""
+        site = self.site
+        at_the_end = site.steps is not None and site.steps - site.step <= 2 * self.every
+        if self.check.is_suspicious(at_the_end):
             self.validate(opt_state)
-        if symptom := self.check.symptom(patience):
+        if symptom := self.check.symptom(at_the_end):
             self._write_notes()
             raise ValueError(
                 f"The run has diverged: {symptom}. Go back to a milestone of step "
                 f"{self.check.baseline.good_step:,} or earlier, which demo-optax status lists, "
-                "with demo-optax amend --rewind, and give it a lower --rate. Then start again."
+                "with demo-optax amend --rewind. Give it a lower --rate, and more --steps if few "
+                "are left. Then start again."
             )
 
     def _write_notes(self) -> None:

@@ -13,7 +13,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import demo_optax as dx
-from demo_optax.trainer import divergence, loop
+from demo_optax.trainer import loop
 from demo_optax.trainer.display import Figures, Terminal
 from demo_optax.trainer.divergence import Baseline, DivergenceCheck
 from demo_optax.trainer.model import architecture, network
@@ -144,7 +144,15 @@ def test_what_counts_as_divergence(training, held_out, symptom):
     for loss in training:
         check.note_a_round(loss)
     check.note_held_out_losses(8, {"text": held_out, "unused": math.inf})
-    assert check.symptom(divergence.PATIENCE) == symptom
+    assert check.symptom(at_the_end=False) == symptom
+
+
+def test_a_rise_that_a_run_may_recover_from_is_too_much_at_its_end():
+    check = DivergenceCheck(Baseline({"text": 2.0}), {"text": 1.0})
+    for _ in range(8):
+        check.note_a_round(2.5)
+    check.note_held_out_losses(8, {"text": 2.5})
+    assert check.symptom(at_the_end=False) is None and "2.5000" in check.symptom(at_the_end=True)
 
 
 def test_a_trials_lines_take_each_figure_from_the_site_whose_step_they_show(capsys):
