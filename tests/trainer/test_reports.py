@@ -5,6 +5,8 @@ import re
 import shutil
 import signal
 import struct
+import sys
+import tempfile
 import types
 
 import jax
@@ -16,9 +18,9 @@ import demo_optax as dx
 from demo_optax.trainer import loop
 from demo_optax.trainer.display import Figures, Terminal
 from demo_optax.trainer.divergence import Baseline, DivergenceCheck
-from demo_optax.trainer.model import architecture, network
+from demo_optax.trainer.model import architecture, network, weights
 from demo_optax.trainer.monitor import Monitor
-from tests.trainer.helpers import FILES, command, corpus_of, saved, texts
+from tests.trainer.helpers import FILES, MODEL, command, corpus_of, saved, texts
 from tests.trainer.test_command import RUN, read, sigterm_at, site
 
 
@@ -176,11 +178,11 @@ def test_ctrl_c_saves_and_the_next_start_removes_a_half_written_checkpoint(
         signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Monitor, "note", interrupt_once)
-    weights = ["--weights", tmp_path / "shared", 0, tmp_path / "own", 1]
+    shares = ["--weights", tmp_path / "shared", 0, tmp_path / "own", 1]
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(SystemExit, match="Ctrl-C"):
-            site(tmp_path, "--steps", 8, *RUN, *weights)
+            site(tmp_path, "--steps", 8, *RUN, *shares)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, earlier)
@@ -199,6 +201,21 @@ def test_a_checkpoint_that_has_no_room_is_not_begun(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=r"a checkpoint takes 1.\d MB, and 0.1 are free.*--out"):
         site(tmp_path, "--steps", 8, "--save-every", 4, *RUN)
     assert not list(tmp_path.glob("site-a/run-*/4*"))
+
+
+def test_an_export_removes_what_a_killed_one_to_that_folder_has_left(tmp_path, monkeypatch):
+    def write(name):
+        weights.write(tmp_path / name, read(MODEL), FILES, "float32")
+
+    with monkeypatch.context() as killed:
+        killed.setattr(tempfile.TemporaryDirectory, "_rmtree", lambda *_, **__: None)
+        killed.setattr(weights.hub, "write_small_files", lambda *_: sys.exit())
+        for name in ("model", "other"):
+            with pytest.raises(SystemExit):
+                write(name)
+    assert len(list(tmp_path.glob(".*"))) == 2
+    write("model")
+    assert len(list(tmp_path.glob(".*"))) == 1
 
 
 def test_a_bug_in_the_trainer_keeps_its_traceback(tmp_path, monkeypatch):

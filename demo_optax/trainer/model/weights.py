@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -194,9 +195,11 @@ def write(out: Path, params: Params, files: dict[str, bytes], dtype: str) -> Non
     check_is_free(out)
     # A folder that exists may be a mount point, which nothing can be renamed to or into.
     exists = out.exists()
-    for stale in out.glob(f"{_SCRATCH}*"):
+    # Named for `out`, so that the next export there finds what a killed one has left.
+    prefix = f"{_SCRATCH}{zlib.crc32(os.fsencode(out.name)):08x}-"
+    for stale in [*out.glob(f"{_SCRATCH}*"), *out.parent.glob(f"{prefix}*")]:
         shutil.rmtree(stale)
-    with tempfile.TemporaryDirectory(dir=out if exists else out.parent, prefix=_SCRATCH) as scratch:
+    with tempfile.TemporaryDirectory(dir=out if exists else out.parent, prefix=prefix) as scratch:
         folder = Path(scratch, "model")
         folder.mkdir()
         hub.write_small_files(folder, files)
