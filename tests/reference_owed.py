@@ -70,8 +70,7 @@ def of(state, shapes):
     found = []
 
     def read(node):
-        if type(node) in READERS:
-            found.append(READERS[type(node)](node, shapes))
+        found.extend(fn(node, shapes) for kind, fn in READERS.items() if isinstance(node, kind))
 
     jax.tree.leaves(state, is_leaf=lambda node: bool(read(node)))
     return found
