@@ -4,6 +4,7 @@ A checkpoint spares a site a download, and keeps the work that it has not sent.
 """
 
 import contextlib
+import os
 import shutil
 import urllib.parse
 import uuid
@@ -69,7 +70,11 @@ class SiteFolder:
             with self.writing():
                 self.path.mkdir(parents=True, exist_ok=True)
                 partial = self.path / f"{_NOTES}.partial"
-                partial.write_bytes(msgspec.json.encode(notes))
+                with partial.open("wb") as file:
+                    file.write(msgspec.json.encode(notes))
+                    if "://" not in str(self.path):  # A power cut could leave it empty.
+                        file.flush()
+                        os.fsync(file.fileno())
                 partial.replace(self.path / _NOTES)
 
     def restore(self, fresh: Any) -> Any | None:

@@ -94,3 +94,12 @@ def test_a_run_keeps_the_guard_that_it_began_with(has_the_sign):
     before = dict.fromkeys(sites, SiteRecord())
     after = guard.updated(run, before, sites, dict.fromkeys(sites, 1.0))
     assert [site.suspect for site in after.values()] == [False, False, has_the_sign]
+
+
+def test_a_site_that_once_agreed_is_not_guarded_if_its_rounds_are_too_short_to_show_a_climb():
+    healthy = SiteRecord(score=0.3, last_score=0.3, scored=30)
+    risen = LossHistory(first=1.0, mean=2.0, lowest=1.0, good_rounds=0)
+    other_data = SiteRecord(score=-0.3, last_score=-0.3, scored=30, opposed=9, losses=risen)
+    sites = {"a": healthy, "b": healthy, "x": other_data}
+    run = records.replace(World().draft("a"), guards_opposed_sites=True)
+    assert not guard.updated(run, sites, sites, dict.fromkeys(sites, 1.0))["x"].suspect

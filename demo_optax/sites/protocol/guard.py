@@ -40,10 +40,7 @@ def updated(
             is_newly_scored = site.scored > before[name].scored
             if is_newly_scored and site.score < -_OPPOSED * _usual_score(others):
                 site = records.replace(site, opposed=site.opposed + 1)
-            # Sites with other data come to oppose each other too, but only as they converge.
-            has_always_opposed = site.opposed == site.scored
-            if was_guarded or has_always_opposed or losses.rise(site.losses) > losses.NOTICEABLE:
-                is_guarded = is_guarded or _trains_uphill(site, others)
+            is_guarded = is_guarded or _trains_uphill(site, others, was_guarded)
         sites[name] = records.replace(site, suspect=is_guarded)
     return sites
 
@@ -52,11 +49,15 @@ def _usual_score(sites: list[SiteRecord]) -> float:
     return statistics.median(site.score for site in sites)
 
 
-def _trains_uphill(site: SiteRecord, others: list[SiteRecord]) -> bool:
-    """Whether an opposed site's steps go the wrong way. With no loss, the majority decides."""
+def _trains_uphill(site: SiteRecord, others: list[SiteRecord], was_guarded: bool) -> bool:
+    """Whether an opposed site's steps go the wrong way. With no climb, the majority decides."""
+    # Sites with other data come to oppose each other too, but only as they converge.
+    has_always_opposed = site.opposed == site.scored
     if site.losses is None or not site.losses.usual_climb:
         have_agreed = len(others) > 1 and _usual_score(others) > _AGREEMENT
-        return have_agreed and not site.has_own_data
+        return has_always_opposed and have_agreed and not site.has_own_data
+    if not (was_guarded or has_always_opposed or losses.rise(site.losses) > losses.NOTICEABLE):
+        return False
     theirs = statistics.median(x.losses.usual_climb if x.losses else 0.0 for x in others)
     return site.losses.usual_climb > max(0.0, theirs)
 
