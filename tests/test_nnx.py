@@ -195,12 +195,12 @@ def test_a_step_that_splits_the_model_itself_freezes_no_stream(mesh, tx, jit):
     assert all_differ(masks)
 
 
-def test_a_stream_that_cannot_advance_is_named(mesh):
+def test_a_stream_that_cannot_advance_is_refused(mesh):
     graph, params, rest = nnx.split(Net(dropout=0.5), nnx.Param, ...)
     grad_fn = dx.worker_grads(
         lambda params, x, rest: nnx.merge(graph, params, rest, copy=True)(x).sum(), mesh, "dp"
     )
-    with pytest.warns(UserWarning, match="same random numbers"):
+    with pytest.raises(ValueError, match="same random numbers"):
         jax.jit(lambda params: grad_fn(params, None, BATCH, rest))(params)
 
 

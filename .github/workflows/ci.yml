@@ -21,6 +21,7 @@ jobs:
           python-version: |
             3.11
             3.12
+            3.13
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none

@@ -1,7 +1,6 @@
 """NNX's random streams among a loss's arguments, which must differ between steps and workers."""
 
 import sys
-import warnings
 from typing import Any
 
 import jax
@@ -67,11 +66,10 @@ def advance(args: PyTree, has_step_counts: bool) -> None:
     for count in counts.values():
         try:
             count.set_value(count.get_value() + 1)
-        except sys.modules["flax.errors"].TraceContextError:
+        except sys.modules["flax.errors"].TraceContextError as error:
             if not has_step_counts:
-                warnings.warn(
+                raise ValueError(
                     "A random stream was made outside this jit, and the optimizer counts no steps, "
-                    "so every step gets the same random numbers. Pass the model to the step as an "
-                    "argument, under nnx.jit.",
-                    stacklevel=3,
-                )
+                    "so every step would get the same random numbers. Pass the model to the step "
+                    "as an argument, under nnx.jit."
+                ) from error
