@@ -61,6 +61,7 @@ class Conservation:
             return
         manifest = self.world.manifest(round.number)
         self.rounds[round.number] = [bytes(x.arrays) for x in round.contributions]
+        require(len(manifest.entries) == len(round.contributions), "another round than the store's")
         for entry, contribution in zip(manifest.entries, round.contributions, strict=True):
             sent = self.find(contribution.arrays)
             require(contribution.share == entry.share, "a payload lands with another weight")

@@ -7,15 +7,18 @@ import heapq
 import itertools
 import math
 import random
+import secrets
 import types
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
+from unittest import mock
 
 import greenlet
 from obstore import exceptions
 
+from demo_optax.sites.protocol import proposal
 from demo_optax.sites.store.runtime import Runtime
 
 
@@ -82,15 +85,20 @@ class Universe:
         self.time = self.away_until = 0.0
         self._queue: list[tuple[float, int, Callable[[], Any]]] = []
         self._order = itertools.count()
+        self._ids = random.Random(f"ids {self.seed}")
 
     def at(self, time: float, fn: Callable[[], Any]) -> None:
         heapq.heappush(self._queue, (time, next(self._order), fn))
 
     def run_until(self, end: float) -> None:
         self.scheduler = greenlet.getcurrent()
-        while self._queue and self._queue[0][0] < end:
-            self.time, _, fn = heapq.heappop(self._queue)
-            fn()
+        # A record's digits decide how long it travels, so its ids and its date follow the seed too.
+        ids = {"randbits": self._ids.getrandbits, "randbelow": self._ids.randrange}
+        date = types.SimpleNamespace(time=lambda: 1.8e9 + self.time)
+        with mock.patch.multiple(secrets, **ids), mock.patch.object(proposal, "time", date):
+            while self._queue and self._queue[0][0] < end:
+                self.time, _, fn = heapq.heappop(self._queue)
+                fn()
 
 
 class Clock(Runtime):
