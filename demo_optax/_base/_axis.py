@@ -40,6 +40,14 @@ def parts(*axis_names: AxisName) -> tuple[str, ...]:
     return tuple(jax.tree.leaves(axis_names))
 
 
+def is_well_formed(axis_name: object) -> bool:
+    """Returns whether this is a name, or a tuple of one or more different names."""
+    names = (axis_name,) if isinstance(axis_name, str) else axis_name
+    if not isinstance(names, tuple) or not all(isinstance(name, str) for name in names):
+        return False
+    return 0 < len(names) == len(set(names))
+
+
 def is_manual(axis_name: AxisName) -> bool:
     return any(name in jax.sharding.get_abstract_mesh().manual_axes for name in parts(axis_name))
 

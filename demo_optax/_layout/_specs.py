@@ -35,7 +35,7 @@ def explicit_axes(mesh: AnyMesh) -> tuple[str, ...]:
 def count_workers(mesh: AnyMesh, axis_name: _axis.MeshAxes) -> int:
     """Returns the number of workers, and raises unless the worker axes are the mesh's."""
     names = _axis.parts(axis_name)
-    if not isinstance(axis_name, str | tuple) or not names or len(set(names)) < len(names):
+    if not _axis.is_well_formed(axis_name):
         raise ValueError(
             "axis_name must be the name of a mesh axis, or a tuple of different ones, got "
             f"{axis_name!r}."

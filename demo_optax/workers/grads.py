@@ -68,13 +68,13 @@ def _check_batch(batch: PyTree, workers: int) -> None:
 def _check_that_it_is_read(batch: PyTree, traced: core.ClosedJaxpr) -> None:
     """Refuses a loss that takes the whole batch from an enclosing function."""
     leaves = jax.tree.leaves_with_path(batch)
-    if not leaves:
+    closed_over = {jnp.shape(x) for x in traced.consts if jnp.ndim(x)}
+    if not leaves or not closed_over:
         return
     are_read = _jaxprs.inputs_read(traced.jaxpr)[-len(leaves) :]
-    closed_over = {jnp.shape(x) for x in traced.consts if jnp.ndim(x)}
     for (path, leaf), is_read in zip(leaves, are_read, strict=True):
         # What it closes over may be the leaf itself, or something made from the whole batch.
-        if not is_read and (leaf.shape in closed_over or (closed_over and not any(are_read))):
+        if not is_read and (leaf.shape in closed_over or not any(are_read)):
             raise ValueError(
                 f"loss_fn does not read batch{jax.tree_util.keystr(path)} from its second "
                 "argument. If it takes the batch from an enclosing function, every worker computes "

@@ -11,6 +11,7 @@ from jax.extend import core
 from demo_optax._base import _compat, _notes, _trees
 from demo_optax._compiler import _branches
 from demo_optax.analysis.report import Collective
+from demo_optax.workers import _jaxprs
 
 _KINDS = {
     "all_gather": "all-gather",
@@ -132,8 +133,8 @@ class Reader:
         self, equation: core.JaxprEqn, given: list[int], path: Scope, times: int
     ) -> Iterator[Found]:
         kind = _KINDS.get(equation.primitive.name)
-        axes = equation.params.get("axes", equation.params.get("axis_name"))
-        crossed = tuple(name for name in self.worker_axes if name in jax.tree.leaves(axes))
+        axes = _jaxprs.collective_axes(equation)
+        crossed = tuple(name for name in self.worker_axes if name in axes)
         if crossed and equation.primitive.name not in _SILENT:
             if kind is None:
                 raise NotImplementedError(

@@ -9,7 +9,7 @@ import jax
 import optax
 from jax.sharding import AbstractMesh
 
-from demo_optax._base import _checks, _notes, _trees
+from demo_optax._base import _axis, _checks, _notes, _trees
 from demo_optax._base._types import PyTree
 from demo_optax._compiler._branches import WARMUP_ONLY
 from demo_optax._layout import _shards, _specs
@@ -20,8 +20,6 @@ from demo_optax.analysis.plan._link import Advice
 from demo_optax.analysis.plan._memory import Room
 from demo_optax.analysis.report import Collective, Traffic, table
 from demo_optax.workers.distribute import Distributed, Distributor
-
-WorkerAxes = str | tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +139,7 @@ class Source(NamedTuple):
 def read(
     tx: optax.GradientTransformation,
     params: optax.Params,
-    axis_name: WorkerAxes,
+    axis_name: _axis.MeshAxes,
     workers: int,
     steps: int | None = None,
 ) -> Plan:
@@ -186,14 +184,12 @@ def with_run(plan: Plan, steps: int, collectives: Iterable[Collective]) -> Plan:
     )
 
 
-def _names(axis_name: WorkerAxes) -> tuple[str, ...]:
-    names = (axis_name,) if isinstance(axis_name, str) else axis_name
-    is_tuple = isinstance(names, tuple) and all(isinstance(name, str) for name in names)
-    if not is_tuple or not names or len(set(names)) < len(names):
+def _names(axis_name: _axis.MeshAxes) -> tuple[str, ...]:
+    if not _axis.is_well_formed(axis_name):
         raise ValueError(
             f"axis_name must be a name, or a tuple of different names, got {axis_name!r}."
         )
-    return names
+    return _axis.parts(axis_name)
 
 
 def _trace(distributor: Distributor, params: optax.Params) -> tuple[Reader, int]:
@@ -274,7 +270,7 @@ def _break_even(at: Callable[[int], list[Found]], workers: int, dense_bytes: int
 
 
 def _distributor(
-    tx: optax.GradientTransformation, params: optax.Params, axis_name: WorkerAxes, workers: int
+    tx: optax.GradientTransformation, params: optax.Params, axis_name: _axis.MeshAxes, workers: int
 ) -> Distributor:
     """What `distribute` would make of `tx` on an abstract mesh of `workers`."""
     axes = _names(axis_name)
